@@ -1,0 +1,3 @@
+from grpo_plugins.cli import main
+
+main()

@@ -1,0 +1,28 @@
+"""The `grpo-plugins` command. Each command imports its heavy modules when it runs."""
+
+import sys
+
+import typer
+
+from grpo_plugins.errors import GrpoError
+
+app = typer.Typer(
+    help="Run GRPO variants on unmodified verl.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def _commands() -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app()
+    except GrpoError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
