@@ -1,0 +1,76 @@
+"""The share of a prompt's constraints that a response meets."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from inspect import signature
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError, validate_call
+
+from grpo_plugins.errors import DataError, raise_all, suggest
+from grpo_plugins.rewards.checkers import CHECKERS
+
+Arguments = Mapping[str, Any] | None
+
+_COLUMNS = TypeAdapter(tuple[list[str], list[Arguments]])
+
+
+def constraint_reward(response: str, instruction_id_list: Iterable[str], kwargs: Iterable[Arguments]) -> float:
+    """The fraction of the constraints that are met. An empty response scores 0."""
+    if not isinstance(response, str):
+        raise DataError(f"The response must be text, not {type(response).__name__}.")
+    met = _check_all(response, instruction_id_list, kwargs)
+    return sum(met) / len(met) if response.strip() else 0.0
+
+
+def validate_constraints(instruction_id_list: Iterable[str], kwargs: Iterable[Arguments]) -> None:
+    """Raise a DataError that names every unknown id and every missing or unusable argument."""
+    # Running the checkers, on a text with letters in it, also finds a missing language model.
+    _check_all("text", instruction_id_list, kwargs)
+
+
+def _check_all(response: str, instruction_id_list: Iterable[str], kwargs: Iterable[Arguments]) -> list[bool]:
+    met, problems = [], []
+    for name, arguments in _pair_up(instruction_id_list, kwargs):
+        if name not in CHECKERS:
+            problems.append(f"Unknown constraint id {name!r}. {suggest(name, CHECKERS)}")
+            continue
+        checker, parameters = _validating_checker(name)
+        # Parquet gives each constraint the keys of all the others too, set to None.
+        given = {key: value for key, value in (arguments or {}).items() if key in parameters and value is not None}
+        try:
+            met.append(checker(response, **given))
+        except ValidationError as error:
+            problems += [f"{name}: {_describe(detail)}" for detail in error.errors()]
+        except ValueError as error:
+            problems.append(f"{name}: {error}.")
+    raise_all(problems, DataError)
+    return met
+
+
+def _pair_up(instruction_id_list: Iterable[str], kwargs: Iterable[Arguments]) -> list[tuple[str, Arguments]]:
+    try:
+        names, arguments = _COLUMNS.validate_python((instruction_id_list, kwargs))
+    except ValidationError:
+        raise DataError(
+            "instruction_id_list must be a list of ids and kwargs a list of mappings, "
+            f"not {instruction_id_list!r:.200} and {kwargs!r:.200}."
+        ) from None
+    if not names:
+        raise DataError("instruction_id_list is empty: a prompt needs at least one constraint.")
+    if len(names) != len(arguments):
+        raise DataError(f"instruction_id_list has {len(names)} entries but kwargs has {len(arguments)}.")
+    return list(zip(names, arguments, strict=True))
+
+
+@cache
+def _validating_checker(name: str) -> tuple[Callable[..., bool], frozenset[str]]:
+    checker = CHECKERS[name]
+    return validate_call(checker), frozenset(signature(checker).parameters) - {"response"}
+
+
+def _describe(detail: Mapping[str, Any]) -> str:
+    argument = detail["loc"][0]
+    if detail["type"].startswith("missing"):
+        return f"the argument {argument} is missing."
+    return f"{argument}={detail['input']!r:.80} is unusable: {detail['msg'].removeprefix('Value error, ').rstrip('.')}."
