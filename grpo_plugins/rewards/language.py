@@ -35,4 +35,7 @@ def _load_identifier() -> "LanguageIdentifier":
     require_extra("constraints", "py3langid")
     from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-    return LanguageIdentifier.from_model_file(MODEL_FILE)
+    identifier = LanguageIdentifier.from_model_file(MODEL_FILE)
+    # Three-letter codes are mostly close relatives, such as Nigerian Pidgin, that would claim short English texts.
+    identifier.set_languages([code for code in identifier.labels if len(code) == 2])
+    return identifier

@@ -15,7 +15,7 @@ from sympy import SympifyError
 from sympy.parsing import sympy_parser
 
 _WHOLE_BOX = [LatexExtractionConfig(boxed_match_priority=0)]
-_NUMBER = re.compile(r"[-+\d.eE/ ]+")
+_ARITHMETIC_OR_NAME = re.compile(r"(?:sqrt|exp|log|[-+*/().\deE ])++|[A-Za-z]\w*")
 
 
 def equivalent(boxed: str, reference: str) -> bool:
@@ -27,16 +27,19 @@ def _parse(latex: str) -> list[Any]:
     return parse(rf"\boxed{{{latex}}}", _WHOLE_BOX, extraction_mode="first_match", parsing_timeout=None)
 
 
-def _evaluate_only_numbers() -> None:
-    """SymPy hands any string that it is given to `eval`. latex2sympy needs that for number literals alone."""
+def _keep_code_from_eval() -> None:
+    """SymPy hands any string that it is given to `eval`. Let through only arithmetic and bare names.
+
+    latex2sympy needs this path for number literals, and SymPy for `nsimplify` and its own lazy imports.
+    """
     parse_expr = sympy_parser.parse_expr
 
-    def parse_number(text: str, *args: Any, **kwargs: Any) -> Any:
-        if not _NUMBER.fullmatch(text):
+    def parse_harmless(text: str, *args: Any, **kwargs: Any) -> Any:
+        if not _ARITHMETIC_OR_NAME.fullmatch(text):
             raise SympifyError(text)
         return parse_expr(text, *args, **kwargs)
 
-    sympy_parser.parse_expr = parse_number
+    sympy_parser.parse_expr = parse_harmless
 
 
 def _let_the_kernel_end_this_process() -> None:
@@ -54,7 +57,7 @@ def _let_the_kernel_end_this_process() -> None:
 
 def serve(connection: Connection) -> None:
     _let_the_kernel_end_this_process()
-    _evaluate_only_numbers()
+    _keep_code_from_eval()
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its own time limit is off.
     equivalent(r"\frac{x}{2} + 1", r"1 + 0.5x")  # Pays for the lazy imports outside any time limit.
     with suppress(EOFError, ConnectionError):
