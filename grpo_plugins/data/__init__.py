@@ -1,0 +1,1 @@
+"""Makes the files that verl trains on. Importing the package itself loads no optional dependency."""

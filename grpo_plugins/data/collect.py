@@ -1,0 +1,101 @@
+"""Asks a model about each question until it has enough accepted rephrasings, or no attempts left."""
+
+import zlib
+from collections import Counter, deque
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from grpo_plugins.data.backends import Backend, Reply, Request, RequestRefused
+from grpo_plugins.data.journal import Journal
+from grpo_plugins.data.questions import Question
+from grpo_plugins.data.screening import Rejection, screen
+from grpo_plugins.data.settings import RephraseSettings
+from grpo_plugins.data.tally import Tally
+from grpo_plugins.data.wording import request_messages, unwrap
+from grpo_plugins.errors import GrpoError
+
+# This many refusals before any reply point at the settings, not at the questions.
+_REFUSALS_OF_EVERYTHING = 20
+
+
+class Collection:
+    """Questions are known by their position. Each has one request out at most, so its replies stay in order."""
+
+    def __init__(self, questions: list[Question], settings: RephraseSettings, journal: Journal) -> None:
+        self._questions = questions
+        self._settings = settings
+        self._journal = journal
+        self._attempts = [0] * len(questions)
+        self.accepted: list[list[str]] = [[] for _ in questions]
+        self.rejected: Counter[Rejection] = Counter()
+        self.refused = Tally("Questions that the endpoint refused (asked again on the next run)")
+        for position, replies in journal.replies.items():
+            for reply in replies:
+                if not self._finished(position):
+                    self._take(position, reply)
+        self.resumed = self.replies
+
+    @property
+    def replies(self) -> int:
+        return sum(self._attempts)
+
+    def run(self, backend: Backend) -> None:
+        total = len(self._questions)
+        waiting = deque(position for position in range(total) if not self._finished(position))
+        running: dict[Future[list[Reply]], list[int]] = {}
+        console = Console(stderr=True)
+        bar = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True)
+        # Leaving the pool waits for the requests in flight, so an error or Ctrl-C still saves their replies.
+        with bar, ThreadPoolExecutor(backend.workers) as pool:
+            task = bar.add_task("Rephrasing", total=total)
+            logged_percent = 0
+            while waiting or running:
+                while waiting and len(running) < backend.workers:
+                    batch = [waiting.popleft() for _ in range(min(backend.batch_size, len(waiting)))]
+                    running[pool.submit(self._ask, backend, batch)] = batch
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    waiting.extendleft(reversed(self._settle(running.pop(future), future)))
+                done = total - len(waiting) - sum(map(len, running.values()))
+                bar.update(task, completed=done)
+                # A job's log file shows no bar.
+                if not console.is_terminal and (percent := 100 * done // total) >= logged_percent + 5:
+                    logged_percent = percent
+                    console.print(f"Rephrased {done:,} of {total:,} questions")
+
+    def _ask(self, backend: Backend, batch: list[int]) -> list[Reply]:
+        replies = backend.complete([self._request(position) for position in batch])
+        self._journal.append(zip(batch, replies, strict=True))
+        return replies
+
+    def _request(self, position: int) -> Request:
+        question, attempt = self._questions[position].text, self._attempts[position]
+        seed = zlib.crc32(f"{self._settings.seed} {attempt} {question}".encode()) >> 1
+        return Request(request_messages(question, attempt), seed)
+
+    def _settle(self, batch: list[int], future: Future[list[Reply]]) -> list[int]:
+        """Take a batch's replies, and return its questions that need another."""
+        try:
+            replies = future.result()
+        except RequestRefused as error:
+            for position in batch:
+                self.refused.add(f"{self._questions[position].text!r:.40}: {error}")
+            if self.refused.count == _REFUSALS_OF_EVERYTHING and not self.replies:
+                raise GrpoError(f"The endpoint refuses every request: {error}") from None
+            return []
+        for position, reply in zip(batch, replies, strict=True):
+            self._take(position, reply)
+        return [position for position in batch if not self._finished(position)]
+
+    def _take(self, position: int, reply: Reply) -> None:
+        self._attempts[position] += 1
+        wording = unwrap(reply.text)
+        if rejection := screen(wording, self._questions[position], self.accepted[position], cut_off=reply.cut_off):
+            self.rejected[rejection] += 1
+        else:
+            self.accepted[position].append(wording)
+
+    def _finished(self, position: int) -> bool:
+        settings = self._settings
+        return len(self.accepted[position]) >= settings.n or self._attempts[position] >= settings.max_attempts

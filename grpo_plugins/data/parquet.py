@@ -1,0 +1,77 @@
+"""Reads and writes parquet: size limits, the format version, and writes that cannot lose a file."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from grpo_plugins.errors import DataError
+
+FORMAT_KEY = b"grpo_plugins.format"
+FORMAT_VERSION = b"1"
+MAX_BYTES = 2**31 - 1
+MAX_ROWS = 5_000_000
+BATCH_ROWS = 10_000
+
+
+def check_size(name: str, *, size: int = 0, rows: int = 0) -> None:
+    if size > MAX_BYTES or rows > MAX_ROWS:
+        raise DataError(
+            f"{name} is past the limit of {MAX_ROWS:,} rows or {MAX_BYTES / 2**30:.0f} GiB uncompressed. "
+            "Split it: verl takes a list of files."
+        )
+
+
+@contextmanager
+def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path) as file:
+            metadata = file.metadata
+            size = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
+            check_size(str(path), size=size, rows=metadata.num_rows)
+            version = (file.schema_arrow.metadata or {}).get(FORMAT_KEY, FORMAT_VERSION)
+            if version != FORMAT_VERSION:
+                raise DataError(f"{path} has format version {version.decode()}. Upgrade grpo-plugins to read it.")
+            yield file
+    except (OSError, pa.ArrowException) as error:
+        raise DataError(f"Cannot read {path} as parquet: {error}") from error
+
+
+def check_outputs(paths: Iterable[Path], *, source: Path, force: bool) -> None:
+    for path in paths:
+        if path.suffix != ".parquet":
+            raise DataError(f"--out must end in .parquet, or verl will not read it: {path}")
+        if not path.exists():
+            continue
+        if source.exists() and path.samefile(source):
+            raise DataError(f"{path} is the input. Choose another --out.")
+        if not path.is_file():
+            raise DataError(f"{path} is not a file. Choose another --out.")
+        if not force:
+            raise DataError(f"{path} exists. Choose another --out, or replace it with --force.")
+
+
+def write_tables(tables: Mapping[Path, pa.Table], *, source: Path, force: bool) -> None:
+    """No file is replaced until all are safely on disk."""
+    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in tables}
+    try:
+        for path, table in tables.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            metadata = {**(table.schema.metadata or {}), FORMAT_KEY: FORMAT_VERSION}
+            with drafts[path].open("wb") as file:
+                pq.write_table(table.replace_schema_metadata(metadata), file, row_group_size=BATCH_ROWS)
+                file.flush()
+                os.fsync(file.fileno())
+        # Callers check before their work too, but a file may have appeared since.
+        check_outputs(tables, source=source, force=force)
+        for path, draft in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        raise DataError(f"Cannot write {path}: {error}") from error
+    finally:
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()

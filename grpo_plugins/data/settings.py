@@ -1,0 +1,86 @@
+"""The options of `prepare` and `rephrase`, with their defaults and checks."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+from grpo_plugins.errors import raise_all
+
+MATH_INSTRUCTION = r"Reason step by step, and put your final answer in \boxed{}."
+DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
+DEFAULT_RETRIES = 5
+DEFAULT_TIMEOUT = 120
+
+
+class Task(StrEnum):
+    math = "math"
+    constraints = "constraints"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareSettings:
+    task: Task
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    instruction: str | None = None
+    system_prompt: str | None = None
+    data_source: str | None = None
+    val_fraction: float = 0.05
+    seed: int = 0
+    subset: str | None = None
+    split: str | None = None
+    skip_bad_rows: bool = False
+
+    def __post_init__(self) -> None:
+        problems = []
+        if not 0 <= self.val_fraction < 1:
+            problems.append(f"--val-fraction must be at least 0 and below 1, not {self.val_fraction}.")
+        if self.task != Task.math:
+            problems += [f"{flag} is only for --task math." for flag in _given(self, "answer_column", "instruction")]
+        raise_all(problems)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RephraseSettings:
+    model: str
+    endpoint: str | None = None
+    n: int = 3
+    attempts: int | None = None
+    fixed_texts: tuple[str, ...] = ()
+    temperature: float = 0.8
+    max_tokens: int = 1024
+    seed: int = 0
+    concurrency: int = 8
+    api_key_env: str | None = None
+    retries: int | None = None
+    timeout: float | None = None
+
+    @property
+    def max_attempts(self) -> int:
+        return 2 * self.n if self.attempts is None else self.attempts
+
+    def __post_init__(self) -> None:
+        minimums = {"n": 1, "attempts": self.n, "max_tokens": 1, "concurrency": 1, "retries": 0}
+        problems = [
+            f"{_flag(name)} must be at least {minimum}, not {value}."
+            for name, minimum in minimums.items()
+            if (value := getattr(self, name)) is not None and value < minimum
+        ]
+        problems += [
+            f"{_flag(name)} must be above 0, not {value}."
+            for name in ("temperature", "timeout")
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf
+        ]
+        if self.endpoint is None:
+            problems += [f"{flag} needs --endpoint." for flag in _given(self, "api_key_env", "retries", "timeout")]
+        elif not self.endpoint.startswith(("http://", "https://")):
+            problems.append("--endpoint must start with http:// or https://.")
+        raise_all(problems)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _given(settings: object, *names: str) -> list[str]:
+    return [_flag(name) for name in names if getattr(settings, name) is not None]

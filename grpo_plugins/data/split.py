@@ -1,0 +1,37 @@
+"""Groups the rows that ask the same question, and holds out whole groups for validation."""
+
+import hashlib
+import unicodedata
+from array import array
+
+import numpy as np
+
+from grpo_plugins.errors import DataError
+
+
+class QuestionSplit:
+    """Questions are ranked by a seeded hash, so the split does not depend on the order of the rows."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._hashes = array("Q")
+        self._first: dict[int, tuple[str, int]] = {}
+
+    def add(self, question: str, ground_truth: str, place: str) -> tuple[str, bool] | None:
+        """For a repeated question: where it first stood, and whether the ground truth there is the same."""
+        plain = " ".join(unicodedata.normalize("NFC", question).casefold().split())
+        key = int.from_bytes(hashlib.blake2b(f"{self._seed} {plain}".encode(), digest_size=8).digest())
+        self._hashes.append(key)
+        if first := self._first.get(key):
+            return first[0], first[1] == hash(ground_truth)
+        self._first[key] = place, hash(ground_truth)
+        return None
+
+    def held_out(self, fraction: float) -> np.ndarray:
+        """A mask over the rows that leaves at least one question on each side."""
+        hashes = np.asarray(self._hashes)
+        questions = np.unique(hashes)
+        if len(questions) < 2:
+            raise DataError("A validation split needs two different questions. Pass --val-fraction 0 to go without.")
+        count = min(max(round(fraction * len(questions)), 1), len(questions) - 1)
+        return hashes < questions[count]
