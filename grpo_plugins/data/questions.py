@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from grpo_plugins.data.parquet import BATCH_ROWS
+from grpo_plugins.data.text import longest_first, stretches_outside
 from grpo_plugins.errors import DataError
 
 Messages = list[dict[str, Any]]
@@ -35,25 +36,27 @@ def locate_questions(table: pa.Table, fixed_texts: Sequence[str]) -> list[Locati
     if "prompt" not in table.column_names:
         raise DataError("There is no `prompt` column. Run `grpo-plugins prepare` first.")
     locations: list[Location | None] = []
-    whole_messages = set()
-    unseen = {text.strip() for text in fixed_texts} - {""}
-    fixed = sorted(unseen, key=len, reverse=True)
+    unmarked = set()
+    unseen = fixed = longest_first(fixed_texts)
     for number, row in enumerate(_rows(table), 1):
         position = _last_user_message(row, number)
         content = row["prompt"][position]["content"]
-        question = _field(row, "extra_info", "question")
-        if fixed_texts:
-            unseen = {text for text in unseen if text not in content}
-            question = _outside(content, fixed, number)
-        elif not isinstance(question, str) or question not in content:
-            question = content
-            whole_messages.add(content.strip())
+        unseen = [text for text in unseen if text not in content]
+        marked = _field(row, "extra_info", "question")
+        if not isinstance(marked, str) or marked not in content:
+            marked = content
+        if not (text := _outside(marked, fixed, number)):
+            locations.append(None)
+            continue
+        if marked == content:
+            unmarked.add(text)
         answer = _field(row, "reward_model", "ground_truth")
-        found = Question(question.strip(), "" if answer is None else str(answer))
-        locations.append(Location(found, position, _start(content, found.text, fixed)) if found.text else None)
+        question = Question(text, "" if answer is None else str(answer))
+        locations.append(Location(question, position, _start(content, text, fixed)))
     if unseen:
-        raise DataError(f"--fixed-text {min(unseen)!r} is in no row's last user message.")
-    _refuse_shared_instruction(whole_messages)
+        raise DataError(f"--fixed-text {unseen[0]!r} is in no row's last user message.")
+    if "" not in fixed_texts:
+        _refuse_shared_instruction(unmarked)
     if not any(locations):
         raise DataError(
             "No row has a question to reword. For constraint data, give `prepare` a `constraints` column "
@@ -84,9 +87,7 @@ def _last_user_message(row: dict[str, Any], number: int) -> int:
 
 
 def _outside(content: str, fixed: list[str], number: int) -> str:
-    stretches = [content]
-    for text in fixed:
-        stretches = [part for stretch in stretches for part in stretch.split(text) if part.strip()]
+    stretches = stretches_outside(content, fixed)
     if len(stretches) > 1:
         raise DataError(
             f"row {number}: --fixed-text leaves text on both sides: {stretches[0]!r:.60} and {stretches[1]!r:.60}. "
@@ -97,9 +98,10 @@ def _outside(content: str, fixed: list[str], number: int) -> str:
 
 def _start(content: str, question: str, fixed: list[str]) -> int:
     # Fixed text may hold the question's words too, as a worked example does.
+    masked = content
     for text in fixed:
-        content = content.replace(text, "\0" * len(text))
-    return content.index(question)
+        masked = masked.replace(text, "\0" * len(text))
+    return (masked if question in masked else content).index(question)
 
 
 def _refuse_shared_instruction(messages: set[str]) -> None:
@@ -111,5 +113,5 @@ def _refuse_shared_instruction(messages: set[str]) -> None:
         texts = " and ".join(f'"{text.strip()}"' for text in shared)
         raise DataError(
             f"Every prompt holds {texts}. Name the instruction with --fixed-text so that it is not reworded, "
-            "or pass --fixed-text '' if the whole message is the question."
+            "or pass --fixed-text '' if that is part of the question."
         )

@@ -1,12 +1,12 @@
 """Rejects rephrasings that visibly change the problem. No rule here can prove that the meaning is kept."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from enum import StrEnum
 
 from grpo_plugins.data.questions import Question
+from grpo_plugins.data.text import plain_text
 
 
 class Rejection(StrEnum):
@@ -39,8 +39,8 @@ _FORMULA = re.compile(
     "|".join(
         [
             r"\[asy\].*?\[/asy\]|```.*?```|\$\$.+?\$\$|\\\[.+?\\\]|\\\(.+?\\\)|\\begin\{(\w+\*?)\}.*?\\end\{\1\}",
-            # A dollar sign is money if an amount and a word follow it, or if its partner opens an amount.
-            r"(?<!\\)\$(?!\d[\d,.]*\s+[a-z]{2,}\s)(?:\\.|[^$\\])+\$(?!\d)",
+            # A dollar sign is money after an amount, before an amount and a word, or if its partner opens an amount.
+            r"(?<![\\\d])\$(?!\d[\d,.]*\s+[a-z]{2,}\s)(?:\\.|[^$\\])+\$(?!\.?\d)",
             rf"(?<![\w']){_OPERAND}(?:\s*(?:[<>!]=|[-+*/^=<>\u00d7\u00f7\u2264\u2265])\s*-?{_OPERAND})+",
         ]
     ),
@@ -73,16 +73,12 @@ def screen(wording: str, question: Question, accepted: Iterable[str], *, cut_off
     return None
 
 
-def _plain(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).replace("\u2212", "-").replace("\u2044", "/").replace("\u2019", "'")
-
-
 def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", _plain(text).casefold())
+    return re.findall(r"\w+", plain_text(text).casefold())
 
 
 def _numbers(text: str) -> Counter[str]:
-    return Counter(map(_number_value, _NUMBER.finditer(_plain(text).casefold())))
+    return Counter(map(_number_value, _NUMBER.finditer(plain_text(text).casefold())))
 
 
 def _number_value(match: re.Match[str]) -> str:
@@ -95,17 +91,19 @@ def _number_value(match: re.Match[str]) -> str:
 
 
 def _formulas(text: str) -> set[str]:
-    formulas = (_FORMULA_PADDING.sub("", match[0]).rstrip(".,;?") for match in _FORMULA.finditer(_plain(text)))
+    formulas = (_FORMULA_PADDING.sub("", match[0]).rstrip(".,;?") for match in _FORMULA.finditer(plain_text(text)))
     return {formula for formula in formulas if not _NUMBER.fullmatch(formula)}
 
 
 def _answer_mentions(text: str, answer: str) -> int:
     """A count, since a question may rightly hold its own answer: "Which is larger, 3 or 5?"."""
     marks = len(_ANSWER_MARK.findall(text))
-    if number := _NUMBER.fullmatch(answer := _plain(answer).strip()):
+    if number := _NUMBER.fullmatch(answer := plain_text(answer).strip()):
         return marks + _numbers(text)[_number_value(number)]
     if not (parts := re.sub(r"^\\text\{(.*)\}$", r"\1", answer).split()) or len(answer) > len(text):
         return marks
     spelling = r"\s*".join(map(re.escape, parts))
     # Case matters for one letter: the choice A is not the article a.
-    return marks + len(re.findall(rf"(?<!\w){spelling}(?!\w)", _plain(text), re.I if len(answer) > 1 else re.NOFLAG))
+    return marks + len(
+        re.findall(rf"(?<!\w){spelling}(?!\w)", plain_text(text), re.I if len(answer) > 1 else re.NOFLAG)
+    )

@@ -48,12 +48,18 @@ _DECODER = json.JSONDecoder(parse_float=_WrittenFloat, object_pairs_hook=_object
 def parse_json(text: str, place: str) -> Any:
     try:
         return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in text else ""
+        near = text[max(error.pos - 20, 0) : error.pos + 20]
+        raise DataError(
+            f"{place} is not valid JSON at {line}column {error.colno}, near {near!r}: {error.msg}."
+        ) from error
     except (ValueError, RecursionError) as error:
         raise DataError(f"{place} is not valid JSON: {error}.") from error
 
 
 def read_records(source: str, columns: Sequence[Column], subset: str | None, split: str | None) -> Iterator[Record]:
-    """`columns` tells a table's header from a title above it."""
+    """`columns` tells a row or a header from what surrounds it."""
     path = Path(source)
     suffix = path.suffix.lower()
     known = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -75,10 +81,8 @@ def read_records(source: str, columns: Sequence[Column], subset: str | None, spl
         with path.open(encoding="utf-8-sig") as file:
             if suffix in (".csv", ".tsv"):
                 yield from _table_records(file, columns)
-            elif suffix == ".json":
-                yield from _json_records(file)
             else:
-                yield from _json_lines_records(file)
+                yield from _json_records(file, columns)
     except UnicodeDecodeError as error:
         raise DataError(f"{source} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
     except OSError as error:
@@ -102,13 +106,15 @@ def _json_lines_records(file: TextIO) -> Iterator[Record]:
             yield _record(place, parse_json(line.rstrip(), place))
 
 
-def _json_records(file: TextIO) -> Iterator[Record]:
-    text = file.read()
-    # `datasets` and pandas both write JSON Lines to files named .json.
-    if re.match(r"\s*\{[^\n]*\}[ \t]*\n\s*\{", text):
-        file.seek(0)
+def _json_records(file: TextIO, columns: Sequence[Column]) -> Iterator[Record]:
+    """The content decides between JSON and JSON Lines: `datasets` and pandas write either under either name."""
+    lines = [line.strip() for line in islice(filter(str.strip, file), 2)]
+    file.seek(0)
+    if not lines or (lines[0].startswith("{") and lines[0].endswith("}") and len(lines) > 1):
         return _json_lines_records(file)
-    document = parse_json(text, "The file")
+    document = parse_json(file.read(), "The file")
+    if isinstance(document, dict) and any(column.matches(document) for column in columns):
+        return _numbered([document])
     if isinstance(document, dict):
         tables = {key: rows for key, rows in document.items() if isinstance(rows, list) and rows}
         if len(tables) != 1:

@@ -1,11 +1,11 @@
 """Groups the rows that ask the same question, and holds out whole groups for validation."""
 
 import hashlib
-import unicodedata
 from array import array
 
 import numpy as np
 
+from grpo_plugins.data.text import plain_text
 from grpo_plugins.errors import DataError
 
 
@@ -19,7 +19,7 @@ class QuestionSplit:
 
     def add(self, question: str, ground_truth: str, place: str) -> tuple[str, bool] | None:
         """For a repeated question: where it first stood, and whether the ground truth there is the same."""
-        plain = " ".join(unicodedata.normalize("NFC", question).casefold().split())
+        plain = " ".join(plain_text(question).casefold().split())
         key = int.from_bytes(hashlib.blake2b(f"{self._seed} {plain}".encode(), digest_size=8).digest())
         self._hashes.append(key)
         if first := self._first.get(key):

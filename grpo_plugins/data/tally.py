@@ -1,6 +1,7 @@
 """Counts findings and keeps the first few to show."""
 
 from dataclasses import dataclass, field
+from textwrap import indent
 
 _SHOWN = 5
 
@@ -20,4 +21,4 @@ class Tally:
         if not self.count:
             return []
         more = [f"  and {self.count - _SHOWN:,} more"] if self.count > _SHOWN else []
-        return [f"{self.title}: {self.count:,}", *(f"  {finding}" for finding in self.shown), *more]
+        return [f"{self.title}: {self.count:,}", *(indent(finding, "  ") for finding in self.shown), *more]

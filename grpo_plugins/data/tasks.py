@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from grpo_plugins.data.columns import Column
 from grpo_plugins.data.settings import MATH_INSTRUCTION, PrepareSettings, Task
 from grpo_plugins.data.sources import parse_json
+from grpo_plugins.data.text import longest_first, stretches_outside
 from grpo_plugins.errors import DataError
 from grpo_plugins.rewards import validate_constraints
 from grpo_plugins.rewards.math_answer import last_boxed
@@ -97,10 +98,7 @@ def _list_of(kind: Any, value: Any, column: str) -> list[Any]:
 
 def _question_between(content: str, sentences: list[str]) -> str | None:
     """The longest stretch outside the constraint sentences; None unless they can all be found."""
-    sentences = sorted(filter(None, map(str.strip, sentences)), key=len, reverse=True)
+    sentences = longest_first(sentences)
     if not sentences or not all(sentence in content for sentence in sentences):
         return None
-    stretches = [content]
-    for sentence in sentences:
-        stretches = [part.strip() for stretch in stretches for part in stretch.split(sentence)]
-    return max(stretches, key=len) or None
+    return max(stretches_outside(content, sentences), key=len, default=None)
