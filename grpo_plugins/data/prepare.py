@@ -32,11 +32,12 @@ def prepare_dataset(source: str, out: Path, settings: PrepareSettings, *, force:
     val_out = out.parent / f"{out.stem}.val.parquet"
     check_outputs([out, val_out] if settings.val_fraction else [out], source=Path(source), force=force)
     conversion = _Conversion(source, settings)
-    table = conversion.table()
-    tables = {out: table}
+    batches = conversion.batches()
     if settings.val_fraction:
-        held_out = conversion.split.held_out(settings.val_fraction)
-        tables = {out: table.filter(~held_out), val_out: table.filter(held_out)}
+        train, val = conversion.split.divide(batches, settings.val_fraction)
+        tables = {out: train, val_out: val}
+    else:
+        tables = {out: pa.Table.from_batches(batches)}
     write_tables(tables, source=Path(source), force=force)
     report = [*conversion.report(), *(f"Wrote {len(rows):,} rows to {path}" for path, rows in tables.items())]
     if val_out not in tables and val_out.exists():
@@ -55,7 +56,7 @@ class _Conversion:
         self._conflicts = Tally("Of those, with a different answer")
         self._fixed = Tally("Rows that `rephrase` will skip (constraint sentences unknown, or a request to repeat)")
 
-    def table(self) -> pa.Table:
+    def batches(self) -> list[pa.RecordBatch]:
         rows = self._rows()
         batches = []
         while batch := list(islice(rows, BATCH_ROWS)):
@@ -65,7 +66,7 @@ class _Conversion:
             raise DataError("\n".join([*self._unusable.lines(), advice]))
         if not batches:
             raise DataError(f"{self._source} has no rows.")
-        return pa.Table.from_batches(batches)
+        return batches
 
     def report(self) -> list[str]:
         tallies = self._unusable, self._repeats, self._conflicts, self._fixed

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 
 import numpy as np
+import pyarrow as pa
 
 from grpo_plugins.data.text import plain_text
 from grpo_plugins.errors import DataError
@@ -27,7 +28,18 @@ class QuestionSplit:
         self._first[key] = place, hash(ground_truth)
         return None
 
-    def held_out(self, fraction: float) -> np.ndarray:
+    def divide(self, batches: list[pa.RecordBatch], fraction: float) -> tuple[pa.Table, pa.Table]:
+        """The training and validation rows. Empties `batches` as it goes, so that the data is never held twice."""
+        held_out = self._held_out(fraction)
+        train, val = [], []
+        while batches:
+            batch = batches.pop(0)
+            mask, held_out = np.split(held_out, [len(batch)])
+            train.append(batch.filter(~mask))
+            val.append(batch.filter(mask))
+        return pa.Table.from_batches(train), pa.Table.from_batches(val)
+
+    def _held_out(self, fraction: float) -> np.ndarray:
         """A mask over the rows that leaves at least one question on each side."""
         hashes = np.asarray(self._hashes)
         questions = np.unique(hashes)

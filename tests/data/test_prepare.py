@@ -154,7 +154,8 @@ def test_an_option_that_cannot_apply_is_refused(prepare, options):
         prepare(RECORDS, **options)
 
 
-def test_the_split_is_seeded_and_keeps_duplicates_together(prepare, tmp_path):
+def test_the_split_is_seeded_and_keeps_duplicates_together(prepare, tmp_path, monkeypatch):
+    monkeypatch.setattr("grpo_plugins.data.prepare.BATCH_ROWS", 7)
     records = sums(40) + [{"question": row["question"].upper().replace(" ", "  "), "answer": 1} for row in sums(40)]
 
     def held_out(records, seed):
