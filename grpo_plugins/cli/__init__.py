@@ -4,6 +4,11 @@ import sys
 
 import typer
 
+from grpo_plugins.cli.check import check
+from grpo_plugins.cli.listing import list_plugins
+from grpo_plugins.cli.prepare import prepare
+from grpo_plugins.cli.rephrase import rephrase
+from grpo_plugins.cli.train import train
 from grpo_plugins.errors import GrpoError
 
 app = typer.Typer(
@@ -13,11 +18,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-@app.callback()
-def _commands() -> None:
-    pass
+app.command()(train)
+app.command()(check)
+app.command("list")(list_plugins)
+app.command()(prepare)
+app.command()(rephrase)
 
 
 def main() -> None:

@@ -1,0 +1,42 @@
+"""Aggregations as one weight per row: loss = sum over rows of weight x (sum of the row's token losses).
+
+The weights are fixed over a whole mini-batch, so any split into micro-batches or ranks gives the same gradient.
+"""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from grpo_plugins.errors import ConfigError, DataError
+
+Aggregation = Literal[
+    "token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm", "prompt-mean"
+]
+
+
+def row_weights(
+    aggregation: Aggregation, lengths: Tensor, keep: Tensor, groups: Tensor | None, normalizer: float | None
+) -> Tensor:
+    """Rows outside `keep` leave every denominator. A kept row of length 0 still counts in a mean over rows."""
+    lengths = lengths.double() * keep
+    rows = keep.sum().double()
+    match aggregation:
+        case "token-mean":
+            divisor = lengths.sum()
+        case "token-sum":
+            divisor = torch.ones_like(rows)
+        case "seq-mean-token-mean":
+            divisor = rows * lengths
+        case "seq-mean-token-sum":
+            divisor = rows
+        case "seq-mean-token-sum-norm":
+            if normalizer is None:
+                raise ConfigError("seq-mean-token-sum-norm needs grpo.length_normalizer or a response_budget.")
+            divisor = rows * normalizer
+        case "prompt-mean":
+            if groups is None:
+                raise DataError("prompt-mean needs group_ids: pass weights=method.weights(lengths, group_ids).")
+            tokens = torch.zeros_like(lengths).index_add_(0, groups, lengths)
+            divisor = len(groups[keep].unique()) * tokens[groups]
+    return torch.where(lengths > 0, 1 / divisor, 0.0)

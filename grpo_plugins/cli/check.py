@@ -1,0 +1,74 @@
+"""`grpo-plugins check`, and the same checks and description for `train`."""
+
+import logging
+import os
+import tempfile
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from grpo_plugins.errors import GrpoError
+
+if TYPE_CHECKING:
+    from grpo_plugins.hosts.verl.launch import Launch
+
+Recipe = Annotated[str, typer.Argument(help="A name from `grpo-plugins list`, or a YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(help="Hydra overrides, such as +task=math or grpo.options.abc.eps3=0.1.")
+]
+
+
+def check(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Check a run without starting it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        print(describe(checked_launch(recipe, overrides or [], Path(scratch))))
+    print("No problems found.")
+
+
+def checked_launch(recipe: str, overrides: list[str], out: Path) -> "Launch":
+    from grpo_plugins.recipe_files import find_recipe
+
+    find_recipe(recipe)  # a misspelled name need not wait for verl's import
+    if find_spec("verl") is None or find_spec("transfer_queue") is None:
+        raise GrpoError("This command needs verl. Install grpo-plugins with its `verl` extra.")
+    policy = os.getenv("VERL_USE_EXTERNAL_PLUGINS", "auto").lower().replace(" ", "")
+    if policy != "auto" and "grpo_plugins" not in policy.split(","):
+        raise GrpoError(f"VERL_USE_EXTERNAL_PLUGINS={policy} keeps verl from loading grpo_plugins.")
+    # verl's import warns about every engine and accelerator that is absent.
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            from grpo_plugins.hosts.verl.launch import prepare_launch
+
+            return prepare_launch(recipe, overrides, out)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def describe(launch: "Launch") -> str:
+    from grpo_plugins.hosts.verl.settings import updates_per_rollout
+
+    config, method = launch.config, launch.method
+    bound = {part.name: part.options for part in method.parts.all()}
+
+    def show(name: str) -> str:
+        options = ", ".join(f"{key}={'null' if value is None else value}" for key, value in bound.get(name, {}).items())
+        return f"{name} ({options})" if options else name if name in bound else f"{name} (verl's)"
+
+    rows = {}
+    for key in ("samplers", "shapers", "estimator", "advantage_shapers", "loss", "kl"):
+        if names := getattr(method.config, key):
+            rows[key] = ", ".join(map(show, [names] if isinstance(names, str) else names))
+    rows["aggregation"] = method.config.aggregation
+    if method.rollout_weight_cap:
+        rows["rollout_weight_cap"] = f"{method.rollout_weight_cap:g}"
+    if dynamic := method.config.dynamic_sampling:
+        rows["dynamic_sampling"] = f"on {dynamic.metric}, at most {dynamic.max_rounds} rounds"
+    actor, size = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout.n * method.group_factor
+    steps = updates_per_rollout(config) * actor.ppo_epochs
+    rows["each step"] = f"{config.data.train_batch_size} prompts x {size} responses, {steps} optimiser step(s)"
+    rows["model"] = config.actor_rollout_ref.model.path
+    return "\n".join([*(f"{key:<19}{value}" for key, value in rows.items()), *launch.savings.lines()])

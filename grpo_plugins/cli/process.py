@@ -1,0 +1,80 @@
+"""Runs verl as a child process that leaves nothing behind, and finds the cause when it fails."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+MARKER = "GRPO_PLUGINS_RUN_ID"
+EXCEPTION = re.compile(r"^(?P<type>[\w.]*(?:Error|Exception|BudgetSpent)(?:\(\w+\))?|error)(?:: |$)", re.MULTILINE)
+
+
+class Interrupted(BaseException):
+    def __init__(self, number: int) -> None:
+        self.signal = number
+
+
+def _interrupt(number: int, _frame: Any) -> None:
+    raise Interrupted(number)
+
+
+@contextlib.contextmanager
+def supervised(command: Sequence[str], log: IO[bytes]) -> Iterator[subprocess.Popen]:
+    """On leaving, by any route, every process that the command started is gone."""
+    run_id = uuid.uuid4().hex
+    environment = {**os.environ, MARKER: run_id, "PYTHONUNBUFFERED": "1", "RAY_COLOR_PREFIX": "0"}
+    environment["SPT_NOENV"] = "1"  # Ray's process titles would otherwise overwrite the marker
+    # A signal that is already ignored, as under nohup, stays so.
+    handlers = {n: signal.signal(n, _interrupt) for n in STOP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN}
+    process = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
+    )
+    try:
+        yield process
+    finally:
+        for number in handlers:
+            signal.signal(number, signal.SIG_IGN)
+        if process.poll() is None:
+            process.send_signal(signal.SIGINT)  # lets Ray shut down and remove its shared memory
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+        process.kill()
+        process.wait()
+        _end_marked(run_id)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _end_marked(run_id: str) -> None:
+    """Ray's processes leave their parent's group and may outlive it, but they inherit its environment."""
+    marked = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(MARKER) == run_id]
+    for process in marked:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(marked, timeout=3)
+
+
+def failure_cause(log: Path, start: int, status: int) -> tuple[str, bool]:
+    """The last exception in the log, and whether it is one of our messages about bad input."""
+    with log.open("rb") as file:
+        file.seek(max(start, log.stat().st_size - (1 << 20)))
+        text = re.sub(r"\x1b\[[0-9;]*m", "", file.read().decode(errors="replace"))
+    if status < 0:
+        hint = " The system may have run out of memory." if status == -signal.SIGKILL else ""
+        return f"verl was ended by {signal.Signals(-status).name}.{hint}", False
+    found = list(EXCEPTION.finditer(text))
+    if not found:
+        return "\n".join([f"verl exited with status {status}:", *text.splitlines()[-5:]]), False
+    last = found[-1]
+    ours = last["type"] == "error" or last["type"].startswith("grpo_plugins.")
+    paragraph = text[last.end() if ours else last.start() :].split("\n\n")[0]
+    # Lines that start with "(" are other workers' output.
+    return "\n".join([line for line in paragraph.splitlines() if not line.startswith("(")][:12]), ours

@@ -1,0 +1,11 @@
+"""The built-in advantage estimators."""
+
+from grpo_plugins.hooks import Function, hookimpl
+from grpo_plugins.estimators.dr_grpo import dr_grpo
+from grpo_plugins.estimators.dual_anchor import dual_anchor
+from grpo_plugins.estimators.zscore import zscore
+
+
+@hookimpl
+def grpo_estimators() -> list[Function]:
+    return [dr_grpo, dual_anchor, zscore]

@@ -1,0 +1,13 @@
+from torch import Tensor
+
+from grpo_plugins.groups import Groups
+
+
+def dr_grpo(groups: Groups) -> Tensor:
+    """A = r - mean.
+
+    Without the std, very easy and very hard prompts get no extra weight. The whole method also divides the loss by a
+    constant: see the `dr_grpo` recipe.
+    Dr. GRPO: Liu et al., arXiv 2503.20783.
+    """
+    return groups.centered

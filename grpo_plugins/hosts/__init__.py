@@ -1,0 +1,1 @@
+"""One adapter per trainer. Nothing outside this package imports a host."""

@@ -1,0 +1,199 @@
+"""Runs the samplers around the user's agent loop, whichever it is and whatever engine serves it."""
+
+import asyncio
+import logging
+import math
+from collections import Counter, defaultdict
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+import torch
+from verl.trainer.ppo.v1 import AgentLoopManagerTQ, AgentLoopWorkerTQ
+
+from grpo_plugins.draws import Draw, Prompt, derive_seed
+from grpo_plugins.errors import ConfigError, DataError, GrpoError, PluginError
+from grpo_plugins.hosts.verl.data_checks import prompt_fits
+from grpo_plugins.hosts.verl.settings import method_of
+
+logger = logging.getLogger(__name__)
+
+SEED_PARAMETERS = {"sglang": "sampling_seed"}
+UNSCORED = "the reward was None or NaN"
+
+
+@dataclass
+class RolloutReport:
+    """What happened in the workers since the trainer last asked."""
+
+    draws: int = 0
+    failures: Counter[str] = field(default_factory=Counter)
+    fatal: GrpoError | None = None
+    metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+
+@dataclass
+class _Sample:
+    draw: Draw
+    messages: Any
+    original_ids: "asyncio.Future[list[int] | None]"
+    reward: float | None = None
+
+
+_SAMPLE: ContextVar[_Sample] = ContextVar("sample")
+
+
+class SamplingWorker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[name-defined]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # It warns once per sample for any model that has no builder of its own.
+        logging.getLogger("verl.utils.tokenizer.continuous_token_wiring").setLevel(logging.ERROR)
+        self._method = method_of(self.config)
+        self._fits = prompt_fits(self.config, self.tokenizer, self.tools)
+        self._report = RolloutReport()
+        self._anchored = self._method.declares("anchored")
+        rollout = self.rollout_config
+        # A seed per request slows vLLM's sampler, so plain runs go without.
+        self._seeded = rollout.full_determinism or rollout.name == "transformers" or bool(self._method.parts.samplers)
+
+    async def take_report(self) -> RolloutReport:
+        report, self._report = self._report, RolloutReport()
+        return report
+
+    async def _run_prompt(self, prompt: dict, sampling_params: dict, trajectory: dict, trace: bool = False) -> None:
+        # verl keeps the group's status; its one "session" is our whole group, in as many rounds as it takes.
+        rollout = self.rollout_config
+        size = int(prompt.get("__rollout_n__", rollout.val_kwargs.n if trajectory["validate"] else rollout.n))
+        await super()._run_prompt({**prompt, "__rollout_n__": 1, "grpo_size": size}, sampling_params, trajectory, trace)
+
+    async def _run_agent_loop(
+        self, sampling_params: dict, trajectory: dict, *, session_id: int, grpo_size: int, **row: Any
+    ) -> None:
+        position = int(row["grpo_position"]) if "grpo_position" in row else str(row["raw_prompt"])
+        seed = derive_seed(self.rollout_config.seed, int(trajectory["step"]), position)
+        prompt = Prompt(list(row["raw_prompt"]), grpo_size, seed, row, self._fits)
+        row = {name: value for name, value in row.items() if name != "rephrasings"}  # too large to store per row
+        original_ids = asyncio.get_running_loop().create_future()
+        while draws := self._next_draws(prompt, trajectory["validate"]):
+            samples = [_Sample(draw, row["raw_prompt"], original_ids) for draw in draws]
+            tasks = [
+                asyncio.create_task(self._sample(sample, sampling_params, trajectory, session_id=number, **row))
+                for number, sample in enumerate(samples, start=len(prompt.results))
+            ]
+            await asyncio.gather(*(task for task, draw in zip(tasks, draws, strict=True) if not draw.wording))
+            if not original_ids.done():
+                original_ids.set_result(None)
+            await asyncio.gather(*tasks)
+            prompt.results += [(sample.draw, sample.reward) for sample in samples]
+        for name, value in prompt.reports.items():
+            self._report.metrics[name].append(value)
+        if all(reward is None for _, reward in prompt.results):
+            raise RuntimeError("No sample of this prompt succeeded.")
+
+    def _next_draws(self, prompt: Prompt, validating: bool) -> list[Draw]:
+        if validating:
+            count = 0 if prompt.results else prompt.group_size
+            return [Draw(seed=derive_seed(prompt.seed, number)) for number in range(count)]
+        try:
+            return self._method.draws(prompt)
+        except Exception as error:
+            logger.exception("A sampler failed")
+            self._report.fatal = error if isinstance(error, GrpoError) else PluginError(f"A sampler raised {error!r}")
+            return []
+
+    async def _sample(self, sample: _Sample, sampling_params: dict, trajectory: dict, **row: Any) -> None:
+        """A failure costs this row only. The trainer decides from the report whether the run can go on."""
+        _SAMPLE.set(sample)
+        draw, params = sample.draw, dict(sampling_params)
+        if draw.temperature is not None:
+            params["temperature"] = draw.temperature
+        if self._seeded:
+            params[SEED_PARAMETERS.get(self.rollout_config.name, "seed")] = draw.seed
+        if draw.messages is not None:
+            row["raw_prompt"] = draw.messages
+        try:
+            await super()._run_agent_loop(params, trajectory, **row)
+        except GrpoError as error:
+            self._report.fatal = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+        except Exception as error:
+            logger.exception("A sample failed")
+            cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+            self._report.failures[f"{type(cause).__name__}: {cause}"[:500]] += 1
+        self._report.draws += 1
+
+    async def _agent_loop_postprocess(self, output: Any, validate: bool, **row: Any) -> None:
+        sample = _SAMPLE.get()
+        outputs = output if isinstance(output, list) else [output]
+        if not outputs:
+            raise RuntimeError("The agent loop returned no output.")
+        if not validate and self._method.parts.samplers:
+            await self._anchor(sample, outputs, row["agent_name"])
+            if self._anchored:
+                row["raw_prompt"] = sample.messages
+
+        reward = 0.0  # a colocated reward model scores the batch later
+        if self.reward_loop_worker_handles is not None or outputs[-1].reward_score is not None:
+            await self._compute_score(outputs, kwargs=row)
+            reward = outputs[-1].reward_score
+        if reward is None or math.isnan(reward):
+            self._report.failures[UNSCORED] += 1
+            return
+        if math.isinf(reward):
+            raise DataError(f"The reward is {reward} for a response to the data row with index {row.get('index')}.")
+
+        temperature = sample.draw.temperature
+        row["grpo_temperature"] = torch.tensor(
+            self.rollout_config.temperature if temperature is None else temperature, dtype=torch.float64
+        )
+        row["grpo_wording"] = torch.tensor(sample.draw.wording)
+        outputs[-1].extra_fields.setdefault("reward_extra_info", {})
+        await super()._agent_loop_postprocess(outputs, validate, **row)
+        sample.reward = reward
+
+    async def _anchor(self, sample: _Sample, outputs: list[Any], loop_name: str) -> None:
+        """Under an anchor, swap in the original prompt's tokens, as this same agent loop built them for a sibling."""
+        if self._anchored and len(outputs) > 1:
+            raise ConfigError(f"The agent loop {loop_name} returns several outputs, which cannot be anchored.")
+        if self._anchored and outputs[0].multi_modal_data:
+            raise ConfigError("Multimodal prompts cannot be anchored.")
+        if not sample.draw.wording:
+            if not sample.original_ids.done():
+                sample.original_ids.set_result(outputs[0].prompt_ids)
+            return
+        original = await sample.original_ids
+        if original is None and self._anchored:
+            raise RuntimeError("No response to the original wording succeeded, so there is nothing to anchor to.")
+        self._report.metrics["unchanged_by_rewording_share"].append(float(outputs[0].prompt_ids == original))
+        if self._anchored:
+            outputs[0].prompt_ids = list(original or ())
+
+
+class SamplingManager(AgentLoopManagerTQ):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.agent_loop_workers_class = ray.remote(SamplingWorker)
+
+    def take_metrics(self) -> dict[str, float]:
+        """The workers' metrics since the last call. Raises, with the cause, if the run cannot go on."""
+        reports = ray.get([worker.take_report.remote() for worker in self.agent_loop_workers])
+        draws, failures, values = 0, Counter[str](), defaultdict(list)
+        for report in reports:
+            if report.fatal:
+                raise report.fatal
+            draws += report.draws
+            failures += report.failures
+            for name, numbers in report.metrics.items():
+                values[f"grpo/{name}"] += numbers
+        if 2 * failures.total() > draws:
+            cause = failures.most_common(1)[0][0]
+            raise GrpoError(f"{failures.total()} of {draws} samples failed. The most common cause: {cause}")
+        metrics = {name: sum(numbers) / len(numbers) for name, numbers in values.items()}
+        if metrics.pop("grpo/unchanged_by_rewording_share", 0) == 1:
+            loop = self.rollout_config.agent.default_agent_loop
+            raise ConfigError(f"The agent loop {loop} ignores `raw_prompt`, so its prompts cannot be reworded.")
+        return metrics | {
+            "grpo/rollouts": draws,
+            "grpo/unscored_rows": failures[UNSCORED],
+            "grpo/failed_rows": failures.total() - failures[UNSCORED],
+        }

@@ -1,0 +1,78 @@
+"""Hydra: the search path for our recipes, the resolvers that they use, and the check before Ray starts."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.plugins import Plugins
+from hydra.experimental.callback import Callback
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import DictConfig, OmegaConf
+
+from grpo_plugins import recipe_files
+from grpo_plugins.errors import GrpoError
+from grpo_plugins.registry import installed
+
+
+class RecipeSearchPath(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        search_path.prepend("grpo-plugins-check", f"file://{Path(__file__).parent / 'conf'}")
+        search_path.append("grpo-plugins", f"file://{recipe_files.ROOT}")
+
+
+class BeforeRay(Callback):
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        # Other Hydra programs import verl too.
+        if "actor_rollout_ref" not in config or "algorithm" not in config:
+            return
+        # Hydra turns any exception here into a warning and carries on, so only SystemExit stops the run.
+        try:
+            from grpo_plugins.hosts.verl.local.network import prepare_local_ray
+            from grpo_plugins.hosts.verl.local.platform import select_platform
+            from grpo_plugins.hosts.verl.preflight import preflight
+
+            select_platform()
+            preflight(config)
+            if os.getenv("GRPO_PLUGINS_LOCAL_RAY"):
+                prepare_local_ray()
+        except Exception as error:
+            cause = error if isinstance(error, GrpoError) else f"{type(error).__name__}: {error}"
+            print(f"error: {cause}", file=sys.stderr)
+            raise SystemExit(2) from None
+
+
+def _trainer(mode: str) -> str:
+    # Importing it registers it, in the process that resolves the key and only in runs that use it.
+    from grpo_plugins.hosts.verl.trainer import TRAINER_NAMES
+
+    return TRAINER_NAMES.get(mode, mode)
+
+
+def _needs_reference(*names: str | None, _root_: DictConfig) -> bool:
+    from grpo_plugins.hosts.verl.settings import method_of
+
+    return bool(installed().names("loss") & set(names)) and method_of(_root_).declares("reference")
+
+
+def _toy(task: str, asset: str) -> str:
+    from grpo_plugins.toys.assets import toy_asset
+
+    return str(toy_asset(task, asset))
+
+
+def register() -> None:
+    Plugins.instance().register(RecipeSearchPath)
+    resolvers: dict[str, Any] = {
+        "grpo_trainer": _trainer,
+        "grpo_needs_reference": _needs_reference,
+        "grpo_mini_batch": lambda prompts, updates: max(prompts // updates, 1),
+        "grpo_toy": _toy,
+        "grpo_ray_cpus": lambda ranks: 3 * ranks + 3,
+        "grpo_threads": lambda ranks: str(max((psutil.cpu_count(logical=False) or 1) // ranks, 1)),
+        "grpo_token_budget": lambda least, *lengths: max(least, sum(lengths)),
+    }
+    for name, resolver in resolvers.items():
+        OmegaConf.register_new_resolver(name, resolver, replace=True)

@@ -1,0 +1,41 @@
+"""Keeps a local run on this machine: loopback only, with no metadata or usage-stats request."""
+
+import atexit
+import os
+import secrets
+import shutil
+import site
+import tempfile
+from pathlib import Path
+
+from ray._private import ray_constants
+
+ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for using 127.0.0.1 as the node's address
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",  # `datasets` reports even the loading of a local file
+}
+
+
+def prepare_local_ray() -> None:
+    """Call in the process that is about to run `ray.init` with a `cpu` or `gpu` machine's settings."""
+    os.environ.update(ENVIRONMENT)
+    ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the switch on import
+
+    scratch = Path(tempfile.mkdtemp(prefix="grpo-plugins-"))
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    # Ranks meet through a file, since torch's TCP store listens on every interface.
+    os.environ["DIST_INIT_METHOD"] = (scratch / "ranks").as_uri()
+
+    # Even with usage stats off, Ray queries the clouds' metadata addresses unless this file is in its home folder.
+    # Its own processes get a scratch home; the machine's runtime_env gives the workers the real one back.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.setdefault("GRPO_PLUGINS_HOME", str(Path.home()))
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    os.environ["HOME"] = str(scratch)
+    # Ray also looks for its access token in the home folder, and all its processes must find the same one.
+    (scratch / "token").write_text(secrets.token_hex(32))
+    os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(scratch / "token"))

@@ -1,0 +1,59 @@
+"""Reads the method, and the facts that follow from it, out of verl's config."""
+
+import math
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY, POLICY_LOSS_REGISTRY
+
+from grpo_plugins.method import Method
+
+ACTOR = "actor_rollout_ref.actor"
+ROLLOUT = "actor_rollout_ref.rollout"
+MODEL = "actor_rollout_ref.model"
+CORRECTION = "algorithm.rollout_correction"
+REGISTRIES: dict[str, dict[str, Any]] = {"estimator": ADV_ESTIMATOR_REGISTRY, "loss": POLICY_LOSS_REGISTRY}
+
+
+def verl_names() -> dict[str, set[str]]:
+    """The estimators and losses in verl's registries, without our drop-ins."""
+    return {
+        kind: {name for name, function in registry.items() if not hasattr(function, "plugin_name")}
+        for kind, registry in REGISTRIES.items()
+    }
+
+
+def method_of(config: DictConfig) -> Method:
+    budget = config.actor_rollout_ref.rollout.response_length
+    return Method.from_config(config.grpo, response_budget=budget, host_names=verl_names())
+
+
+def get(config: DictConfig, key: str) -> Any:
+    """The value of a dotted key, or None where it is absent or not yet set."""
+    return OmegaConf.select(config, key, throw_on_missing=False)
+
+
+def updates_per_rollout(config: DictConfig) -> int:
+    """Mini-batches per rollout. They hold whole prompts, so the count does not depend on the group size."""
+    return math.ceil(config.data.train_batch_size / config.actor_rollout_ref.actor.ppo_mini_batch_size)
+
+
+def uses_verl_kl(config: DictConfig, method: Method) -> bool:
+    """`use_kl_loss` is also how a plugin gets its reference model; then verl's own term is off."""
+    return bool(config.actor_rollout_ref.actor.use_kl_loss) and not method.declares("reference")
+
+
+def uses_lora(config: DictConfig) -> bool:
+    return any(get(config, f"{MODEL}.{key}") for key in ("lora_rank", "lora.rank", "lora_adapter_path"))
+
+
+def replays_routing(config: DictConfig) -> bool:
+    mode = get(config, f"{ACTOR}.{config.actor_rollout_ref.actor.strategy}.router_replay.mode")
+    return mode not in (None, "disabled")
+
+
+def end_tokens(model: Any) -> list[int]:
+    """The tokens that end a response, from verl's model config. The tokenizer's own comes first."""
+    extra = getattr(model.generation_config, "eos_token_id", None)
+    tokens = [model.tokenizer.eos_token_id, *(extra if isinstance(extra, list) else [extra])]
+    return [token for token in tokens if token is not None]

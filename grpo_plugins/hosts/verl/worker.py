@@ -1,0 +1,57 @@
+"""verl's training worker, taught to follow the driver's plan. A batch with no plan runs as in stock verl."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from tensordict import TensorDict
+from verl.utils import tensordict_utils as tu
+from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimiser step."""
+
+    start: int
+    stop: int
+    """The slice of each rank's rows."""
+    tokens: int
+    size: int
+    """The whole mini-batch's trained tokens and scored rows, for verl's own losses."""
+    on_policy: bool
+    """The weights have not moved since the rollout, and old log-probs were not computed."""
+
+
+class PlannedWorker(TrainingWorker):
+    _updates: deque[Update] | None = None
+
+    def infer_batch(self, data: TensorDict) -> TensorDict:
+        return super().infer_batch(_with_row_temperatures(data))
+
+    def train_mini_batch(self, data: TensorDict) -> TensorDict:
+        updates = tu.pop(data, "grpo_updates")
+        self._updates = None if updates is None else deque(updates)
+        if updates is not None:
+            # verl cuts mini-batches of one size. A batch sampler lets them differ, and needs a batch size of 1.
+            sampler = [list(range(update.start, update.stop)) for update in updates]
+            tu.assign_non_tensor(data, num_mini_batch=len(data), epochs=1, dataloader_kwargs={"batch_sampler": sampler})
+        return super().train_mini_batch(_with_row_temperatures(data))
+
+    def train_batch(self, data: TensorDict) -> TensorDict:
+        if self._updates is not None:
+            update = self._updates.popleft()
+            # As in verl, the scheduler steps once per rollout; verl's own count assumes equal mini-batches.
+            tu.assign_non_tensor(data, grpo_update=vars(update), update_lr_scheduler=not self._updates)
+        return super().train_batch(data)
+
+
+class PlannedActorWorker(ActorRolloutRefWorker):
+    actor_worker_cls = ref_worker_cls = PlannedWorker
+
+
+def _with_row_temperatures(data: TensorDict) -> TensorDict:
+    # A column named `temperature` would be overwritten on its way here by the batch's one value.
+    if "grpo_temperature" in data:
+        data.pop("temperature")
+        data["temperature"] = data["grpo_temperature"].float()
+    return data

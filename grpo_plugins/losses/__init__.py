@@ -1,0 +1,12 @@
+"""The built-in policy and KL losses."""
+
+from grpo_plugins.hooks import Function, hookimpl
+from grpo_plugins.losses.abc import abc
+from grpo_plugins.losses.k3 import k3
+from grpo_plugins.losses.kl_by_sign import kl_by_sign
+from grpo_plugins.losses.ppo import ppo
+
+
+@hookimpl
+def grpo_losses() -> list[Function]:
+    return [abc, k3, kl_by_sign, ppo]

@@ -1,0 +1,85 @@
+"""What a loss sees: log-probs and advantages per token."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from grpo_plugins.errors import DataError
+
+MAX_EXPONENT = 20.0
+
+
+def bounded_exp(x: Tensor) -> Tensor:
+    """exp(min(x, 20)), which cannot overflow. Past the bound the gradient stays at e^20 instead of vanishing."""
+    return (x.detach().clamp(max=MAX_EXPONENT) + (x - x.detach())).exp()
+
+
+class Tokens:
+    """One slice of a mini-batch. Every tensor is `[rows, width]`, at least float32, and 0 where `mask` is False."""
+
+    def __init__(
+        self,
+        log_probs: Tensor,
+        old_log_probs: Tensor,
+        advantages: Tensor,
+        mask: Tensor,
+        ref_log_probs: Tensor | None = None,
+        rollout_log_probs: Tensor | None = None,
+        entropy: Tensor | None = None,
+    ) -> None:
+        if not isinstance(log_probs, Tensor) or log_probs.ndim != 2:
+            raise DataError("log_probs must be a tensor of shape [rows, width].")
+        self._like = log_probs
+        self._dtype = torch.promote_types(log_probs.dtype, torch.float32)
+        self._optional = {"ref_log_probs": ref_log_probs, "rollout_log_probs": rollout_log_probs, "entropy": entropy}
+        self.mask: Tensor = self._shaped("mask", mask, torch.bool)
+        self.log_probs: Tensor = self._clean("log_probs", log_probs)
+        self.old_log_probs: Tensor = self._clean("old_log_probs", old_log_probs).detach()
+        advantages = torch.as_tensor(advantages, dtype=self._dtype)
+        if advantages.shape in ((len(log_probs),), (len(log_probs), 1)):
+            advantages = advantages.reshape(-1, 1).expand(log_probs.shape)
+        self.advantages: Tensor = self._clean("advantages", advantages).detach()
+        self.reports: dict[str, Tensor] = {}
+
+    @cached_property
+    def log_ratio(self) -> Tensor:
+        return self.log_probs - self.old_log_probs
+
+    @cached_property
+    def ratio(self) -> Tensor:
+        """pi / pi_old."""
+        return bounded_exp(self.log_ratio)
+
+    @cached_property
+    def ref_log_probs(self) -> Tensor:
+        return self._given("ref_log_probs").detach()
+
+    @cached_property
+    def rollout_log_probs(self) -> Tensor:
+        """The sampler's log-probs, after its temperature, top-p and top-k."""
+        return self._given("rollout_log_probs").detach()
+
+    @cached_property
+    def entropy(self) -> Tensor:
+        return self._given("entropy")
+
+    def report(self, name: str, values: Tensor) -> None:
+        """Log the mean of `values` over the unmasked tokens as `grpo/<name>`. Report the same names on every call."""
+        self.reports[name] = torch.where(self.mask, values.detach(), 0).sum().to(self._dtype)
+
+    def _given(self, name: str) -> Tensor:
+        values = self._optional[name]
+        if values is None:
+            raise DataError(f"This method needs `{name}`, which was not given.")
+        return self._clean(name, values)
+
+    def _clean(self, name: str, values: Tensor) -> Tensor:
+        # `where`, unlike a product, keeps a NaN under the mask out of both the loss and the gradient.
+        return torch.where(self.mask, self._shaped(name, values, self._dtype), 0.0)
+
+    def _shaped(self, name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
+        values = torch.as_tensor(values, dtype=dtype, device=self._like.device)
+        if values.shape != self._like.shape:
+            raise DataError(f"{name} has shape {list(values.shape)}, but log_probs has {list(self._like.shape)}.")
+        return values

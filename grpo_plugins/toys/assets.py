@@ -1,0 +1,61 @@
+"""Builds a toy task's files on first use, in the user's cache folder."""
+
+import hashlib
+import os
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+from grpo_plugins.errors import ConfigError, suggest
+from grpo_plugins.toys.task import Problem
+
+MODULES = {"toy_math": "arithmetic", "toy_constraints": "instructions"}
+
+
+def toy_asset(task: str, asset: str) -> Path:
+    """The path of `train.parquet`, `val.parquet` or `model`."""
+    if task not in MODULES:
+        raise ConfigError(f"Unknown toy task {task!r}. {suggest(task, MODULES)}")
+    path = _folder(task) / asset
+    if path.exists():
+        return path
+    toy = import_module(f"{__package__}.{MODULES[task]}").build()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        built = Path(scratch, asset)
+        if asset == "model":
+            from grpo_plugins.toys.warm_start import build_model
+
+            build_model(toy, built)
+        else:
+            _write_parquet(task, toy.train if asset == "train.parquet" else toy.held_out, built)
+        if not path.exists():  # another run may have been quicker
+            built.replace(path)
+    return path
+
+
+def _folder(task: str) -> Path:
+    """Named after the code that builds it, so that a changed task never meets an old model."""
+    home = Path(os.getenv("GRPO_PLUGINS_HOME") or Path.home())
+    sources = [Path(__file__).with_name(f"{name}.py").read_bytes() for name in (MODULES[task], "warm_start")]
+    digest = hashlib.sha256(b"".join(sources)).hexdigest()[:12]
+    return Path(os.getenv("XDG_CACHE_HOME") or home / ".cache", "grpo-plugins", f"{task}-{digest}")
+
+
+def _write_parquet(task: str, problems: list[Problem], path: Path) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    rows = []
+    for index, problem in enumerate(problems):
+        prompt, *rephrasings = ([{"role": "user", "content": wording}] for wording in problem.wordings)
+        rows.append(
+            {
+                "data_source": task,
+                "prompt": prompt,
+                "rephrasings": rephrasings,
+                "reward_model": {"style": "rule", "ground_truth": problem.ground_truth},
+                "extra_info": {"index": index},
+            }
+        )
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)

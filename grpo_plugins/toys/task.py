@@ -1,0 +1,22 @@
+"""What a toy task provides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+
+
+@dataclass(frozen=True)
+class Problem:
+    wordings: list[str]
+    """The first is the prompt, and the rest are its rephrasings. Tokens are separated by spaces."""
+    ground_truth: str
+    demonstrate: Callable[[Random], str]
+    """An answer from an unreliable teacher, for the warm start."""
+
+
+@dataclass(frozen=True)
+class ToyTask:
+    train: list[Problem]
+    held_out: list[Problem]
+    """Seen neither in the warm start nor in RL, in any wording."""
+    warm_start_steps: int

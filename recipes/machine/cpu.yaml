@@ -1,0 +1,28 @@
+# @package _global_
+# This machine's CPU, in float32. trainer.n_gpus_per_node is the number of ranks.
+defaults: [_local, _self_]
+hydra:
+  job:
+    env_set:
+      VERL_PLATFORM: cpu
+      TQ_NUM_THREADS: "1"
+ray_kwargs:
+  ray_init:
+    runtime_env:
+      env_vars:
+        # Ray would give each worker one thread.
+        OMP_NUM_THREADS: ${oc.env:OMP_NUM_THREADS,${grpo_threads:${trainer.n_gpus_per_node}}}
+actor_rollout_ref:
+  model:
+    enable_gradient_checkpointing: false
+  actor:
+    ppo_max_token_len_per_gpu: ${grpo_token_budget:1024,${data.max_prompt_length},${data.max_response_length}}
+    fsdp_config:
+      mixed_precision: {param_dtype: fp32}
+  ref:
+    fsdp_config:
+      mixed_precision: {param_dtype: fp32}
+  rollout:
+    dtype: float32
+trainer:
+  device: cpu

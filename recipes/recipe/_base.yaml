@@ -1,0 +1,50 @@
+# @package _global_
+# What every recipe starts from: each key of the method, and each option of the built-in plugins.
+grpo:
+  samplers: []
+  shapers: []
+  estimator: zscore
+  advantage_shapers: []
+  loss: ppo
+  kl: null
+  aggregation: seq-mean-token-mean
+  length_normalizer: null
+  rollout_weight_cap: null
+  dynamic_sampling: null
+  updates_per_rollout: 1
+  trainer: sync
+  skip_dead_work: true
+  options:
+    zscore: {std: sample, eps: 1.0e-6}
+    dual_anchor:
+      alpha: 0.2
+      goal_center: max_half_and_group_mean
+      scale: paper
+      prospect: true
+      prospect_beta: 0.8
+      lambda_pos: 1.25
+      lambda_neg: 2.0
+    ppo: {clip_low: 0.2, clip_high: 0.2, dual_clip: null}
+    abc: {eps1: 0.2, eps2: 0.2, eps3: 0.2, eps4: 0.2}
+    k3: {beta: 0.04}
+    kl_by_sign: {beta_pos: 0.01, beta_neg: 0.025}
+    multi_temperature: {temperatures: [0.1, 0.4, 0.7, 1.0], own_temperature: false}
+    rephrase: {n: 3, anchor: true}
+    overlong: {max_length: null, buffer: null, factor: 1.0}
+    prospect: {beta: 0.8, lambda_pos: 1.25, lambda_neg: 2.0}
+
+# Where to keep metrics.jsonl, the resolved config and the versions. null leaves logging to verl alone.
+run_dir: null
+
+# verl reads these before our trainer exists, so Hydra derives them from the block above.
+algorithm:
+  adv_estimator: ${grpo.estimator}
+actor_rollout_ref:
+  actor:
+    use_kl_loss: ${grpo_needs_reference:${grpo.loss},${grpo.kl}}
+    ppo_mini_batch_size: ${grpo_mini_batch:${data.train_batch_size},${grpo.updates_per_rollout}}
+  rollout:
+    n: 8
+trainer:
+  v1:
+    trainer_mode: ${grpo_trainer:${grpo.trainer}}

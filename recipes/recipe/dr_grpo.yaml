@@ -1,0 +1,6 @@
+# @package _global_
+# Dr. GRPO (arXiv 2503.20783): no std, and the response budget as a constant divisor.
+defaults: [_base, _self_]
+grpo:
+  estimator: dr_grpo
+  aggregation: seq-mean-token-sum-norm
