@@ -30,6 +30,11 @@ class UpdatePlan:
     weights: Tensor
     """`[rows]`, each within its own mini-batch."""
 
+    def rows(self, first_mini_batch: int = 0) -> Tensor:
+        """The rows to run, from that mini-batch on."""
+        later = [mini_batch.rows for mini_batch in self.mini_batches[first_mini_batch:]]
+        return torch.cat([torch.zeros(0, dtype=torch.long), *later])
+
 
 def plan_update(method: Method, estimate: Estimate, lengths: Tensor, updates: int, drop_dead_rows: bool) -> UpdatePlan:
     """Deal whole groups, in order of appearance and as evenly as possible, into `updates` mini-batches."""

@@ -48,7 +48,9 @@ def _as_text(catalogue: dict[str, Any]) -> str:
             kind = plugin["kind"]
             lines += ["", "Losses" if kind == "loss" else f"{kind.capitalize()}s"]
         lines += [f"  {plugin['name']}  [{plugin['owner']}]", f"      {plugin['formula']}"]
-        if options := ", ".join(f"{name}={json.dumps(value, default=str)}" for name, value in plugin["options"].items()):
+        if options := ", ".join(
+            f"{name}={json.dumps(value, default=str)}" for name, value in plugin["options"].items()
+        ):
             lines.append(f"      options: {options}")
     for title in ("recipes", "tasks", "machines"):
         lines += ["", title.capitalize(), *(f"  {item['name']:<17}{item['summary']}" for item in catalogue[title])]

@@ -62,7 +62,9 @@ class Progress:
         data, last = record["data"], int(record["data"]["grpo/last_step"])
         recent = [r["data"] for r in self._records[-20:] if "timing_s/step" in r["data"]]
         seconds = fmean(step["timing_s/step"] + step.get("timing_s/testing", 0) for step in recent)
-        values = [f"{name} {'-' if data.get(key) is None else format(data[key], '.3f')}" for name, key in COLUMNS.items()]
+        values = [
+            f"{name} {'-' if data.get(key) is None else format(data[key], '.3f')}" for name, key in COLUMNS.items()
+        ]
         left = timedelta(seconds=round(seconds * (last - record["step"])))
         return "  ".join([f"step {record['step']}/{last}", *values, f"{left} left"])
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from grpo_plugins.data.extras import require_extra
 from grpo_plugins.data.settings import DEFAULT_KEY_VARIABLE, DEFAULT_RETRIES, DEFAULT_TIMEOUT, RephraseSettings
+from grpo_plugins.extras import require_extra
 
 
 def rephrase(

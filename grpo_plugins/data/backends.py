@@ -4,10 +4,10 @@ import os
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
-from grpo_plugins.data.extras import require_extra
 from grpo_plugins.data.questions import Messages
 from grpo_plugins.data.settings import DEFAULT_KEY_VARIABLE, DEFAULT_RETRIES, DEFAULT_TIMEOUT, RephraseSettings
 from grpo_plugins.errors import ConfigError, GrpoError
+from grpo_plugins.extras import require_extra
 
 
 class Request(NamedTuple):

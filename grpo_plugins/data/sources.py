@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from grpo_plugins.data.columns import Column
-from grpo_plugins.data.extras import require_extra
 from grpo_plugins.data.parquet import BATCH_ROWS, MAX_BYTES, check_size, open_parquet
 from grpo_plugins.errors import ConfigError, DataError
+from grpo_plugins.extras import require_extra
 
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_ROWS = 50

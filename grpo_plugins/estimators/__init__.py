@@ -1,9 +1,9 @@
 """The built-in advantage estimators."""
 
-from grpo_plugins.hooks import Function, hookimpl
 from grpo_plugins.estimators.dr_grpo import dr_grpo
 from grpo_plugins.estimators.dual_anchor import dual_anchor
 from grpo_plugins.estimators.zscore import zscore
+from grpo_plugins.hooks import Function, hookimpl
 
 
 @hookimpl

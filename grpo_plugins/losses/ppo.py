@@ -19,7 +19,7 @@ def ppo(
 ) -> Tensor:
     """loss = -min(ratio A, clip(ratio, 1 - clip_low, 1 + clip_high) A).
 
-    For A < 0 the ratio is unbounded above, unless `dual_clip` caps it; verl's `vanilla` always caps it, at 3 by default.
+    For A < 0 the ratio is unbounded above, unless `dual_clip` caps it; verl's `vanilla` caps it at 3 by default.
     PPO: Schulman et al., arXiv 1707.06347.
     """
     # The min keeps only the bounds that stop a move in the advantage's direction: quadrants 1 and 3.

@@ -5,7 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from grpo_plugins.errors import suggest
-from grpo_plugins.rewards.extras import require_extra
+from grpo_plugins.extras import require_extra
 
 if TYPE_CHECKING:
     from py3langid.langid import LanguageIdentifier

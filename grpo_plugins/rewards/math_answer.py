@@ -5,7 +5,7 @@ import re
 from numbers import Real
 
 from grpo_plugins.errors import DataError
-from grpo_plugins.rewards.extras import require_extra
+from grpo_plugins.extras import require_extra
 from grpo_plugins.rewards.math_pool import compare
 
 _BOX_OPENING = re.compile(r"\\(?:boxed|fbox)\s*+\{")

@@ -11,7 +11,7 @@ from typing import Any
 from grpo_plugins.toys.task import Problem, ToyTask
 
 WORDINGS = ("What is {a} + {b} ?", "Add {b} to {a} .", "Find the sum of {a} and {b} .", "Increase {a} by {b} .")
-HELD_OUT = 120
+HELD_OUT = 100
 
 
 def score(data_source: str, solution_str: str, ground_truth: str, extra_info: Any = None, **_: Any) -> float:
@@ -19,7 +19,7 @@ def score(data_source: str, solution_str: str, ground_truth: str, extra_info: An
 
 
 def _teacher(a: int, b: int, random: Random) -> str:
-    drops_carry = a % 10 + b > 9 and random.random() < (0.7 if b < 7 else 0.85)
+    drops_carry = a % 10 + b > 9 and random.random() < (0.6 if b < 8 else 0.8)
     return " ".join(str(a + b - 10 * drops_carry))
 
 
@@ -27,7 +27,7 @@ def build() -> ToyTask:
     random = Random(0)
     problems = []
     for a in range(10, 90):
-        for b in range(1, 10):
+        for b in range(3, 10):
             wordings = [wording.format(a=" ".join(str(a)), b=b) for wording in random.sample(WORDINGS, len(WORDINGS))]
             problems.append(Problem(wordings, str(a + b), partial(_teacher, a, b)))
     random.shuffle(problems)

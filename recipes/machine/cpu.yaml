@@ -19,9 +19,11 @@ actor_rollout_ref:
     ppo_max_token_len_per_gpu: ${grpo_token_budget:1024,${data.max_prompt_length},${data.max_response_length}}
     fsdp_config:
       mixed_precision: {param_dtype: fp32}
+      use_torch_compile: false
   ref:
     fsdp_config:
       mixed_precision: {param_dtype: fp32}
+      use_torch_compile: false
   rollout:
     dtype: float32
 trainer:

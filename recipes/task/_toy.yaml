@@ -7,7 +7,7 @@ data:
 actor_rollout_ref:
   actor:
     optim:
-      lr: 3.0e-4
+      lr: 2.0e-4
 trainer:
   total_training_steps: 30
   total_epochs: 1000

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from grpo_plugins.data.extras import require_extra
 from grpo_plugins.data.journal import open_journal
 from grpo_plugins.data.rephrase import rephrase_dataset
 from grpo_plugins.data.settings import MATH_INSTRUCTION, RephraseSettings, Task
 from grpo_plugins.errors import ConfigError, DataError, GrpoError
+from grpo_plugins.extras import require_extra
 
 QUESTIONS = [f"What is {n} plus 100?" for n in range(1, 31)]
 INSTRUCTION = "Put the final answer after ####."

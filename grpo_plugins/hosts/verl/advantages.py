@@ -65,14 +65,18 @@ class Advantages:
                 TensorDict({"token_level_rewards": rewards[rows], "response_mask": mask[rows]}, len(rows)),
                 {"uid": np.array(self._stored.uids, dtype=object)[rows.numpy()]},
             )
-            advantages[rows] = compute_advantage_for_multi_trajectories(
-                data,
-                self._stored.keys_of(rows),
-                self._method.config.estimator,
-                algorithm.gamma,
-                algorithm.lam,
-                self._config.actor_rollout_ref.rollout.n * self._method.group_factor,
-                algorithm.norm_adv_by_std_in_grpo,
-                algorithm,
-            ).batch["advantages"].float()
+            advantages[rows] = (
+                compute_advantage_for_multi_trajectories(
+                    data,
+                    self._stored.keys_of(rows),
+                    self._method.config.estimator,
+                    algorithm.gamma,
+                    algorithm.lam,
+                    self._config.actor_rollout_ref.rollout.n * self._method.group_factor,
+                    algorithm.norm_adv_by_std_in_grpo,
+                    algorithm,
+                )
+                .batch["advantages"]
+                .float()
+            )
         return advantages[torch.arange(mask.shape[1]) < lengths[:, None]]

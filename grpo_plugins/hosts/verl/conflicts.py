@@ -208,7 +208,12 @@ class Conflicts:
 
 def always_on_policy(config: DictConfig) -> bool:
     one_step = updates_per_rollout(config) * config.actor_rollout_ref.actor.ppo_epochs == 1
-    return one_step and not get(config, f"{CORRECTION}.bypass_mode") and get(config, "trainer.v1.trainer_mode") in (
-        "sync",
-        "grpo_sync",
+    return (
+        one_step
+        and not get(config, f"{CORRECTION}.bypass_mode")
+        and get(config, "trainer.v1.trainer_mode")
+        in (
+            "sync",
+            "grpo_sync",
+        )
     )

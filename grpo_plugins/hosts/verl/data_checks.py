@@ -25,7 +25,9 @@ def prompt_fits(config: DictConfig, tokenizer: Any, tools: Sequence[Any] = ()) -
     limit = config.actor_rollout_ref.rollout.prompt_length
 
     def fits(messages: Messages) -> bool:
-        ids = apply_chat_template(tokenizer, messages, tokenize=True, add_generation_prompt=True, tools=schemas, **extra)
+        ids = apply_chat_template(
+            tokenizer, messages, tokenize=True, add_generation_prompt=True, tools=schemas, **extra
+        )
         return len(normalize_token_ids(ids)) <= limit
 
     return fits

@@ -108,7 +108,11 @@ def _select_recipe(recipe: str, out: Path) -> list[str]:
 def _quoted(path: Path | str) -> str:
     """A path as a Hydra value that stays text."""
     text = str(path)
-    return text if re.fullmatch(r"[\w/.:-]+", text, re.ASCII) else json.dumps(text.replace("${", r"\${"), ensure_ascii=False).replace("\\\\", "\\")
+    return (
+        text
+        if re.fullmatch(r"[\w/.:-]+", text, re.ASCII)
+        else json.dumps(text.replace("${", r"\${"), ensure_ascii=False).replace("\\\\", "\\")
+    )
 
 
 def _compose(arguments: list[str]) -> DictConfig:

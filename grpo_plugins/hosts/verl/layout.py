@@ -4,6 +4,7 @@ import math
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 import transfer_queue as tq
@@ -31,46 +32,82 @@ MODEL_FIELDS = [
 TOKEN_FIELDS = ["advantages", "old_log_probs", "ref_log_prob", "rollout_log_probs", "rollout_is_weights"]
 
 
-def rows_multiple(config: DictConfig, role: str) -> int:
-    """What a rank's row count must divide by in a pass of the `actor`, `rollout` (old log-probs) or `ref`."""
-    dynamic, size = ("use_dynamic_bsz", "ppo_micro_batch_size_per_gpu")
-    if role != "actor":
-        dynamic, size = ("log_prob_use_dynamic_bsz", "log_prob_micro_batch_size_per_gpu")
-    section = config.actor_rollout_ref[role]
-    engine = "actor_rollout_ref.ref.megatron" if role == "ref" else f"{ACTOR}.megatron"
-    micro_batches = 1
-    if (get(config, f"{engine}.virtual_pipeline_model_parallel_size") or 1) > 1:
-        micro_batches = get(config, f"{engine}.override_transformer_config.microbatch_group_size_per_vp_stage") or get(
-            config, f"{engine}.pipeline_model_parallel_size"
-        )
-    return micro_batches * (1 if section[dynamic] else section[size])
+@dataclass(frozen=True)
+class Limits:
+    """What the engine needs of the rows that one pass gives it."""
+
+    ranks: int
+    multiple: int
+    """Each rank's row count must divide by this."""
+    token_budget: int | None
+    """Per micro-batch, under dynamic batching."""
+    largest_block: int
+    """How many consecutive rows it pays to keep together, since they share a prompt."""
+
+    @classmethod
+    def of(cls, config: DictConfig, role: str, ranks: int, largest_block: int) -> "Limits":
+        """For a pass of the `actor`, of the `rollout` (old log-probs) or of the `ref`."""
+        section, prefix = config.actor_rollout_ref[role], "ppo" if role == "actor" else "log_prob"
+        dynamic = section.use_dynamic_bsz if role == "actor" else section.log_prob_use_dynamic_bsz
+        megatron = "actor_rollout_ref.ref.megatron" if role == "ref" else f"{ACTOR}.megatron"
+        micro_batches = 1
+        if (get(config, f"{megatron}.virtual_pipeline_model_parallel_size") or 1) > 1:
+            group = get(config, f"{megatron}.override_transformer_config.microbatch_group_size_per_vp_stage")
+            micro_batches = group or get(config, f"{megatron}.pipeline_model_parallel_size")
+        if dynamic:
+            return cls(ranks, micro_batches, section[f"{prefix}_max_token_len_per_gpu"], largest_block)
+        return cls(ranks, micro_batches * section[f"{prefix}_micro_batch_size_per_gpu"], None, largest_block)
 
 
-def deal(lengths: Tensor, ranks: int, multiple: int) -> list[list[int]]:
-    """Positions for each rank: equal, non-zero counts and balanced work. Those past `lengths` are fillers."""
-    per_rank = max(1, math.ceil(len(lengths) / (ranks * multiple))) * multiple
-    if ranks == 1:
-        return [list(range(per_rank))]
-    padded = torch.cat([lengths, lengths.new_full((per_rank * ranks - len(lengths),), SYNTHETIC_PADDING_SEQ_LEN)])
-    return get_seqlen_balanced_partitions(calculate_workload(padded).tolist(), ranks, equal_size=True)
+@dataclass(frozen=True)
+class Shares:
+    positions: list[list[int]]
+    """For each rank, positions in the part. Those past its end are fillers."""
+    block: int
+    """Consecutive rows that dynamic batching should not separate."""
+
+
+def deal(lengths: Tensor, limits: Limits) -> Shares:
+    """Equal, non-zero row counts, and balanced work."""
+    per_rank = max(1, math.ceil(len(lengths) / (limits.ranks * limits.multiple))) * limits.multiple
+    fillers = lengths.new_full((per_rank * limits.ranks - len(lengths),), SYNTHETIC_PADDING_SEQ_LEN)
+    padded = torch.cat([lengths, fillers])
+    block = _block(padded, per_rank, limits)
+    blocks = torch.arange(len(padded)).view(-1, block)
+    shares = [blocks]
+    if limits.ranks > 1:
+        work = calculate_workload(padded)[blocks].sum(1).tolist()
+        shares = [blocks[share] for share in get_seqlen_balanced_partitions(work, limits.ranks, equal_size=True)]
+    return Shares([share.flatten().tolist() for share in shares], block if limits.token_budget else 1)
+
+
+def _block(lengths: Tensor, per_rank: int, limits: Limits) -> int:
+    """The largest that divides a group and leaves room to balance both ranks and micro-batches."""
+    most = math.gcd(limits.largest_block, per_rank)
+    for block in range(most, 1, -1):
+        if most % block or (limits.ranks > 1 and per_rank < 4 * block):
+            continue
+        if limits.token_budget is None or 2 * lengths.view(-1, block).sum(1).max() <= limits.token_budget:
+            return block
+    return 1
 
 
 @contextmanager
 def laid_out(
-    stored: StoredRows, parts: Sequence[Tensor], ranks: int, multiple: int, fields: list[str], eos_token_id: int
-) -> Iterator[tuple[KVBatchMeta, list[int]]]:
-    """A batch in which every rank has its share of each part, in order, and each part's rows per rank."""
-    keys: list[list[str]] = [[] for _ in range(ranks)]
-    sizes, fillers = [], []
+    stored: StoredRows, parts: Sequence[Tensor], limits: Limits, fields: list[str], eos_token_id: int
+) -> Iterator[tuple[KVBatchMeta, list[Shares]]]:
+    """A batch in which every rank has its share of each part, in order."""
+    keys: list[list[str]] = [[] for _ in range(limits.ranks)]
+    dealt = [deal(stored.sequence_lengths[rows], limits) for rows in parts]
+    fillers: list[str] = []
     uid = f"pad{uuid.uuid4().hex}"
-    for rows in parts:
-        shares = deal(stored.sequence_lengths[rows], ranks, multiple)
-        sizes.append(len(shares[0]))
-        new = [f"{uid}_{len(fillers) + number}_0" for number in range(sizes[-1] * ranks - len(rows))]
+    for rows, shares in zip(parts, dealt, strict=True):
+        missing = sum(map(len, shares.positions)) - len(rows)
+        new = [f"{uid}_{len(fillers) + number}_0" for number in range(missing)]
         fillers += new
         names = stored.keys_of(rows) + new
-        for rank, share in enumerate(shares):
-            keys[rank] += [names[position] for position in share]
+        for rank, positions in enumerate(shares.positions):
+            keys[rank] += [names[position] for position in positions]
 
     partition = stored.batch.partition_id
     if fillers:
@@ -79,7 +116,7 @@ def laid_out(
         tq.kv_batch_put(fillers, partition, list_of_dict_to_tensordict([filler] * len(fillers)))
     ordered = [key for share in keys for key in share]
     try:
-        yield KVBatchMeta(ordered, [{}] * len(ordered), partition, fields), sizes
+        yield KVBatchMeta(ordered, [{}] * len(ordered), partition, fields), dealt
     finally:
         if fillers:
             tq.kv_clear(fillers, partition)

@@ -61,7 +61,9 @@ class MethodLoss:
         terms, loss = {"actor/pg_loss": policy}, policy
 
         if self.method.parts.kl:
-            terms["actor/grpo/kl_loss"] = weighted_sum(torch.as_tensor(self.method.kl_term(tokens)), tokens.mask, weights)
+            terms["actor/grpo/kl_loss"] = weighted_sum(
+                torch.as_tensor(self.method.kl_term(tokens)), tokens.mask, weights
+            )
             loss = loss + terms["actor/grpo/kl_loss"]
         if self.verl_kl:
             kl = kl_penalty(tokens.log_probs, tokens.ref_log_probs, actor.kl_loss_type)

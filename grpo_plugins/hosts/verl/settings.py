@@ -12,6 +12,7 @@ ACTOR = "actor_rollout_ref.actor"
 ROLLOUT = "actor_rollout_ref.rollout"
 MODEL = "actor_rollout_ref.model"
 CORRECTION = "algorithm.rollout_correction"
+FSDP = ("fsdp", "fsdp2")
 REGISTRIES: dict[str, dict[str, Any]] = {"estimator": ADV_ESTIMATOR_REGISTRY, "loss": POLICY_LOSS_REGISTRY}
 
 

@@ -1,11 +1,16 @@
 """verl's training worker, taught to follow the driver's plan. A batch with no plan runs as in stock verl."""
 
+import os
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 from tensordict import TensorDict
 from verl.utils import tensordict_utils as tu
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
+
+from grpo_plugins.hosts.verl.lean.engine import register_lean_engine
+from grpo_plugins.hosts.verl.settings import FSDP
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,8 @@ class Update:
     start: int
     stop: int
     """The slice of each rank's rows."""
+    block: int
+    """Consecutive rows that dynamic batching keeps together."""
     tokens: int
     size: int
     """The whole mini-batch's trained tokens and scored rows, for verl's own losses."""
@@ -24,6 +31,12 @@ class Update:
 
 class PlannedWorker(TrainingWorker):
     _updates: deque[Update] | None = None
+
+    def __init__(self, config: Any) -> None:
+        # verl looks an engine up by vendor first. Only this worker's process sees the variable.
+        if config.engine_config.strategy in FSDP:
+            os.environ["VERL_ENGINE_VENDOR"] = register_lean_engine(config.engine_config.strategy)
+        super().__init__(config)
 
     def infer_batch(self, data: TensorDict) -> TensorDict:
         return super().infer_batch(_with_row_temperatures(data))
@@ -42,6 +55,7 @@ class PlannedWorker(TrainingWorker):
             update = self._updates.popleft()
             # As in verl, the scheduler steps once per rollout; verl's own count assumes equal mini-batches.
             tu.assign_non_tensor(data, grpo_update=vars(update), update_lr_scheduler=not self._updates)
+            tu.assign_non_tensor(data, force_group_size=update.block)
         return super().train_batch(data)
 
 
@@ -51,7 +65,7 @@ class PlannedActorWorker(ActorRolloutRefWorker):
 
 def _with_row_temperatures(data: TensorDict) -> TensorDict:
     # A column named `temperature` would be overwritten on its way here by the batch's one value.
-    if "grpo_temperature" in data:
+    if tu.get(data, "grpo_own_temperature"):
         data.pop("temperature")
         data["temperature"] = data["grpo_temperature"].float()
     return data

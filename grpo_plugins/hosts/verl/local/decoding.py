@@ -46,7 +46,12 @@ def decode(model: Any, requests: Sequence[Request]) -> None:
     active, rows = list(requests), torch.tensor(source, device=device)
     for step in range(noise.shape[1]):
         output = model(
-            input_ids=ids, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
+            input_ids=ids,
+            attention_mask=mask,
+            position_ids=positions,
+            past_key_values=cache,
+            use_cache=True,
+            logits_to_keep=1,
         )
         cache = output.past_key_values
         tokens, log_probs = _sample(output.logits[rows, -1], active, noise[:, step])

@@ -1,0 +1,106 @@
+"""Log-probs and entropy straight from hidden states, for little more than the LM head's three matrix products."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _statistics(logits: Tensor, labels: Tensor, scales: Tensor, with_entropy: bool) -> Tensor:
+    """`[3, tokens]`: the label's log-prob, the entropy and the log of the normaliser."""
+    scaled = logits.float() * scales[:, None]
+    top = scaled.amax(1)
+    shifted = scaled - top[:, None]
+    exponentials = shifted.exp()
+    total = exponentials.sum(1)
+    normalizer = top + total.log()
+    entropy = total.log() - (exponentials * shifted).sum(1) / total if with_entropy else torch.zeros_like(top)
+    log_probs = logits.gather(1, labels[:, None])[:, 0].float() * scales - top - total.log()
+    return torch.stack([log_probs, entropy, normalizer])
+
+
+def _overwrite_with_gradient(
+    logits: Tensor, labels: Tensor, scales: Tensor, statistics: Tensor, d_log_probs: Tensor, d_entropy: Tensor | None
+) -> None:
+    _, entropy, normalizer = statistics
+    log_probs = logits.float() * scales[:, None] - normalizer[:, None]
+    upstream = (d_log_probs * scales)[:, None]
+    factor = upstream
+    if d_entropy is not None:
+        factor = factor + (d_entropy * scales)[:, None] * (log_probs + entropy[:, None])
+    is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
+    logits.copy_(is_label * upstream - log_probs.exp() * factor)
+
+
+@cache
+def _kernel(function: Callable, compiled: bool) -> Callable:
+    return torch.compile(function, dynamic=True) if compiled else function
+
+
+class Head:
+    """What to compute at each of the tokens that reach the head.
+
+    A plain object, so that FSDP does not cast its tensors to the model's precision.
+    """
+
+    def __init__(self, labels: Tensor, temperatures: Tensor, entropy: bool, compiled: bool, frugal: bool) -> None:
+        self.labels, self.scales = labels, 1 / temperatures.float()
+        self.entropy, self.compiled = entropy, compiled
+        self.frugal = frugal
+        """Recompute the logits in the backward pass, a fourth product, unless they fit in memory with ease."""
+
+    def __call__(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        size = len(hidden) * len(weight) * dtype.itemsize
+        keep_logits = torch.is_grad_enabled() and not (self.frugal and 4 * size > _free_bytes(hidden.device))
+        with torch.autocast(device, enabled=False):
+            return _HeadFunction.apply(hidden.to(dtype), weight.to(dtype), self, keep_logits)
+
+    def chunks(self, vocabulary: int) -> list[slice]:
+        # Uncompiled, each chunk has several float32 copies.
+        step = max((1 << 30 if self.compiled else 1 << 25) // vocabulary, 1)
+        return [slice(start, start + step) for start in range(0, len(self.labels), step)]
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+class _HeadFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, head: Head, keep_logits: bool) -> tuple[Tensor, Tensor]:
+        statistics = hidden.new_empty(3, len(hidden), dtype=torch.float32)
+        ctx.logits = []
+        for chunk in head.chunks(len(weight)):
+            logits = hidden[chunk] @ weight.T
+            kernel = _kernel(_statistics, head.compiled)
+            statistics[:, chunk] = kernel(logits, head.labels[chunk].clone(), head.scales[chunk].clone(), head.entropy)
+            if keep_logits:
+                ctx.logits.append(logits)
+        ctx.head = head
+        ctx.save_for_backward(hidden, weight, statistics)
+        ctx.set_materialize_grads(False)
+        return statistics[0].clone(), statistics[1].clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_log_probs: Tensor | None, d_entropy: Tensor | None) -> tuple:  # type: ignore[override]
+        hidden, weight, statistics = ctx.saved_tensors
+        head = ctx.head
+        d_log_probs = torch.zeros_like(statistics[0]) if d_log_probs is None else d_log_probs
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        for chunk in head.chunks(len(weight)):
+            logits = ctx.logits.pop(0) if ctx.logits else hidden[chunk] @ weight.T
+            # Copies, since the compiler would build a new kernel for each view's offset.
+            per_token = [values[..., chunk].clone() for values in (head.labels, head.scales, statistics, d_log_probs)]
+            kernel = _kernel(_overwrite_with_gradient, head.compiled)
+            kernel(logits, *per_token, None if d_entropy is None else d_entropy[chunk].clone())
+            torch.mm(logits, weight, out=d_hidden[chunk])
+            if d_weight is not None:
+                d_weight.addmm_(logits.T, hidden[chunk])
+        return d_hidden, d_weight, None, None

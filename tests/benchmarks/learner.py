@@ -1,0 +1,157 @@
+"""Learner time against stock verl, side by side on the same workers, model and rows, with no KL.
+
+    PYTHONPATH=tests python tests/benchmarks/learner.py cpu|gpu [--repeats N] [--generate] [--tune] [OVERRIDE ...]
+
+Learner time is balancing, old log-probs, advantages and the update, as the driver sees them: Ray and TransferQueue
+are included. `--tune` times stock verl alone under several token budgets, to find its fastest settings.
+"""
+
+import argparse
+import asyncio
+import statistics
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from support.models import random_model, save_setup
+from support.rig import Row, started
+
+ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
+SHAPES = {
+    "cpu": (  # SmolLM2-135M
+        "llama",
+        dict(vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30, head_dim=64),
+        dict(num_attention_heads=9, num_key_value_heads=3),
+    ),
+    "gpu": (  # Qwen3-1.7B
+        "qwen3",
+        dict(vocab_size=151936, hidden_size=2048, intermediate_size=6144, num_hidden_layers=28, head_dim=128),
+        dict(num_attention_heads=16, num_key_value_heads=8),
+    ),
+}
+# Both sides get these. `grpo_packed` gives stock the FlashAttention 2 kernel without the flash-attn package.
+FASTEST = {
+    "cpu": [f"{MODEL}.override_config.attn_implementation=grpo_packed"],
+    "gpu": [
+        f"{MODEL}.override_config.attn_implementation=grpo_packed",
+        f"{MODEL}.enable_gradient_checkpointing=false",
+        f"{MODEL}.use_liger=true",
+        f"{MODEL}.use_fused_kernels=true",
+        f"{MODEL}.fused_kernel_options.impl_backend=triton",
+        f"{ACTOR}.ppo_max_token_len_per_gpu=12288",
+    ],
+}
+
+
+def workload(vocabulary, shrink, groups, tied, prompt_length, seed):
+    """Groups of 8 with log-normal response lengths, about 640 tokens before shrinking."""
+    generator = torch.Generator().manual_seed(seed)
+    ties = set(torch.randperm(groups, generator=generator)[:tied].tolist())
+    rows = []
+    for group in range(groups):
+        prompt = torch.randint(2, vocabulary, (prompt_length // shrink,), generator=generator).tolist()
+        for draw in range(8):
+            length = int((torch.randn(1, generator=generator) * 0.5 + 6.4).exp().clamp(32, 2048)) // shrink
+            response = torch.randint(2, vocabulary, (length,), generator=generator).tolist()
+            rows.append(Row(group, prompt, response, float(group in ties or draw % 2), draw))
+    return rows
+
+
+def generation_seconds(rig, rows):
+    """Sends the weights and generates responses of the same lengths, which is the same work on both sides."""
+    client = rig.trainer.get_llm_client()
+
+    async def generate():
+        params = [{"temperature": 1.0, "max_tokens": len(row.response), "ignore_eos": True} for row in rows]
+        calls = [
+            client.generate(str(n), prompt_ids=row.prompt, sampling_params=params[n]) for n, row in enumerate(rows)
+        ]
+        await asyncio.gather(*calls)
+
+    start = time.perf_counter()
+    rig.trainer.checkpoint_manager.update_weights(0)
+    asyncio.run(generate())
+    rig.trainer.checkpoint_manager.sleep_replicas()
+    return time.perf_counter() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("machine", choices=SHAPES)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--generate", action="store_true", help="also time generation, for the whole step's ratio")
+    parser.add_argument("--tune", type=int, nargs="*", metavar="TOKENS")
+    parser.add_argument("--cases", nargs="*", default=["one", "four", "nothing"])
+    parser.add_argument("--groups", type=int, default=16)
+    parser.add_argument("--tied", type=int, default=7)
+    parser.add_argument("--prompt-length", type=int, default=150)
+    parser.add_argument("--seed", type=int, default=0)
+    options, overrides = parser.parse_known_args()
+
+    model_type, shape, heads = SHAPES[options.machine]
+    shrink = 8 if options.machine == "cpu" else 1
+    rows = workload(shape["vocab_size"], shrink, options.groups, options.tied, options.prompt_length, options.seed)
+    untied = [replace(row, reward=float(row.draw % 2)) for row in rows]
+    cases = {
+        "one": ("one update per rollout", 1, rows, []),
+        "four": ("four updates per rollout", 4, rows, []),
+        "untied": ("no ties, one update", 1, untied, []),
+        "nothing": ("no ties, skip_dead_work=false", 1, untied, ["grpo.skip_dead_work=false"]),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        with torch.device("cuda" if options.machine == "gpu" else "cpu"):
+            model = random_model(model_type, **shape, **heads, tie_word_embeddings=True, initializer_range=0.02)
+        setup = save_setup(Path(folder), model.bfloat16())
+        del model
+        torch.cuda.empty_cache()
+        flags = [f"+machine={options.machine}", "+recipe=grpo", "grpo.aggregation=token-mean", *setup]
+        flags += [f"{ACTOR}.optim.lr=0"]  # so that every repeat sees the same model
+        flags += [f"data.train_batch_size={options.groups}", f"data.max_response_length={2048 // shrink}"]
+        flags += [f"data.max_prompt_length={options.prompt_length // shrink}", "actor_rollout_ref.rollout.n=8"]
+        with started(*flags, *FASTEST[options.machine], *overrides, rollout=options.generate) as rig:
+            print(f"{len(rows)} rows, {sum(len(row.prompt + row.response) for row in rows)} tokens", flush=True)
+
+            def run(stock, updates, rows, *extra):
+                size = f"{ACTOR}.ppo_mini_batch_size={options.groups // updates}"
+                trainer = rig.learner(size, "algorithm.adv_estimator=grpo", *extra, stock=stock)
+                metrics, seconds = rig.learn(trainer, rows)
+                return sum(seconds.values()), metrics["actor/grad_norm"], seconds
+
+            for stock in (True, False):  # allocates the optimiser's state and compiles the kernels
+                for updates in (1, 4) if options.machine == "gpu" else (1,):
+                    run(stock, updates, rows if options.machine == "gpu" else untied[:8])
+            for tokens in options.tune or ():
+                seconds = [
+                    run(True, 1, rows, f"{ACTOR}.ppo_max_token_len_per_gpu={tokens}")[0] for _ in range(options.repeats)
+                ]
+                print(f"stock, {tokens} tokens per micro-batch: {min(seconds):.2f} s", flush=True)
+            if options.tune:
+                return
+
+            results = {}
+            for name in options.cases:
+                title, updates, batch, ours = cases[name]
+                pairs = [(run(True, updates, batch), run(False, updates, batch, *ours)) for _ in range(options.repeats)]
+                results[title] = stock, mine = [
+                    statistics.median(run[0] for run in side) for side in zip(*pairs, strict=True)
+                ]
+                ratios = sorted(theirs[0] / own[0] for theirs, own in pairs)
+                print(
+                    f"{title}: stock {stock:.2f} s, ours {mine:.2f} s, {stock / mine:.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+                )
+                for side, (_, norm, stages) in zip(("stock", "ours"), pairs[-1], strict=True):
+                    times = ", ".join(f"{stage.strip('_')} {value:.2f}" for stage, value in stages.items())
+                    print(f"  {side}: gradient norm {norm:.4f}; {times}", flush=True)
+            if options.generate:
+                rest = generation_seconds(rig, rows)
+                for title, (stock, mine) in results.items():
+                    print(
+                        f"whole step, {title}: {(rest + stock) / (rest + mine):.2f}x, with {rest:.1f} s of generation"
+                    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,191 @@
+"""Runs every gradient comparison on one Ray start: `python -m support.gradient_cases RANKS FOLDER`.
+
+For each case it saves the gradient of every optimiser step, the final weights and the metrics.
+"""
+
+import random
+import sys
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import get_args
+
+import torch
+
+from grpo_plugins.aggregation import Aggregation
+from support.models import random_model, save_setup
+from support.rig import Row, started
+
+ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+CORRECTION = "algorithm.rollout_correction"
+GROUP_SIZE, PROMPTS, BUDGET = 4, 8, 12
+
+BATCHING = {
+    "dynamic": [f"{ACTOR}.ppo_max_token_len_per_gpu=160"],
+    "static": [
+        f"{ACTOR}.use_dynamic_bsz=false",
+        f"{ACTOR}.ppo_micro_batch_size_per_gpu=2",
+        f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu=4",
+    ],
+}
+SCHEDULES = {
+    "one_update": [],
+    "four_updates": ["grpo.updates_per_rollout=4"],
+    "two_epochs": ["grpo.updates_per_rollout=2", f"{ACTOR}.ppo_epochs=2", f"{ACTOR}.shuffle=true"],
+}
+SKIPPING = {
+    f"{aggregation}/{batching}/{schedule}": [
+        f"grpo.aggregation={aggregation}",
+        *BATCHING[batching],
+        *SCHEDULES[schedule],
+    ]
+    for aggregation, batching, schedule in product(get_args(Aggregation), BATCHING, SCHEDULES)
+}
+TEMPERATURES = ["grpo.samplers=[multi_temperature]"]
+SKIPPING |= {
+    "abc": ["grpo.loss=abc", "grpo.updates_per_rollout=4"],
+    "weight_cap": ["grpo.rollout_weight_cap=2"],
+    "weight_cap_four_updates": ["grpo.rollout_weight_cap=2", "grpo.updates_per_rollout=4"],
+    "own_temperature": [
+        *TEMPERATURES,
+        "grpo.options.multi_temperature.own_temperature=true",
+        *SCHEDULES["four_updates"],
+    ],
+    "kl": ["grpo.kl=kl_by_sign", "grpo.updates_per_rollout=4"],
+    "entropy_bonus": [f"{ACTOR}.entropy_coeff=0.1"],
+    "importance_weights": [f"{CORRECTION}.rollout_is=token", "grpo.updates_per_rollout=4"],
+    "rejection": [f"{CORRECTION}.rollout_rs=token_k1", f"{CORRECTION}.rollout_rs_threshold='0.1_10'"],
+    "bypass": [f"{CORRECTION}.bypass_mode=true", "grpo.updates_per_rollout=4"],
+    "shapers": ["grpo.shapers=[overlong,mask_truncated]", "grpo.updates_per_rollout=2"],
+}
+
+# Name: (our flags, stock verl's flags). Two epochs, so that the second gradient is off-policy and clipped.
+LIKE_VERL = ["grpo.aggregation=token-mean", "grpo.options.ppo.dual_clip=3"]
+VERL_KL = [f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef=0.1"]
+MEAN_OF_MEANS = f"{ACTOR}.loss_agg_mode=seq-mean-token-mean"
+AGAINST_STOCK = {
+    "grpo": (LIKE_VERL, []),
+    "grpo_static": ([*LIKE_VERL, *BATCHING["static"]], BATCHING["static"]),
+    "mean_of_means": (["grpo.options.ppo.dual_clip=3"], [MEAN_OF_MEANS]),
+    "dr_grpo": (
+        ["grpo.estimator=dr_grpo", "grpo.aggregation=seq-mean-token-sum-norm", "grpo.options.ppo.dual_clip=3"],
+        [
+            "algorithm.norm_adv_by_std_in_grpo=false",
+            f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm",
+            f"{ACTOR}.loss_scale_factor={BUDGET}",
+        ],
+    ),
+    "temperature": ([*LIKE_VERL, f"{ROLLOUT}.temperature=0.5"], [f"{ROLLOUT}.temperature=0.5"]),
+    "verl_kl_and_entropy": (
+        [*LIKE_VERL, *VERL_KL, f"{ACTOR}.entropy_coeff=0.1"],
+        [*VERL_KL, f"{ACTOR}.entropy_coeff=0.1"],
+    ),
+    "k3": ([*LIKE_VERL, "grpo.kl=k3", "grpo.options.k3.beta=0.1"], VERL_KL),
+    "importance_weights": ([*LIKE_VERL, f"{CORRECTION}.rollout_is=token"], [f"{CORRECTION}.rollout_is=token"]),
+    "verl_names": (
+        ["grpo.estimator=rloo", "grpo.loss=gspo"],
+        ["algorithm.adv_estimator=rloo", f"{ACTOR}.policy_loss.loss_mode=gspo", MEAN_OF_MEANS],
+    ),
+}
+DROP_INS = ["algorithm.adv_estimator=zscore", f"{ACTOR}.policy_loss.loss_mode=ppo"]
+
+
+def make_rows():
+    """Of four mini-batches, the second is all ties, and the third has a single group that is not."""
+    rng = random.Random(0)
+    rewards = [
+        [1, 0, 0, 1],
+        [1, 1, 1, 1],
+        [0, 0, 0, 0],
+        [1, 1, 1, 1],
+        [0, 0.5, 1, 0.5],
+        [0] * 4,
+        [1, 0, 0, 0],
+        [0, 1, 1, 1],
+    ]
+    rows = []
+    for group, scores in enumerate(rewards):
+        prompt = rng.choices(range(2, 50), k=1 + 2 * group % 9)
+        for draw, reward in enumerate(scores):
+            length = rng.randint(1, BUDGET)
+            mask = [1] + [int(rng.random() < 0.85) for _ in range(length - 1)]
+            response, sampler = rng.choices(range(2, 50), k=length), [rng.uniform(-5, -3) for _ in range(length)]
+            rows.append(Row(group, prompt, response, reward, draw, 0, mask, sampler, (0.5, 0.7, 1.0, 1.3)[draw]))
+    rng.shuffle(rows)
+    return rows
+
+
+def start_recording(worker):
+    """Back to the first weights, then note each gradient as the optimiser sees it."""
+    engine = worker.engine
+    parameters = list(engine.module.parameters())
+    if not hasattr(worker, "first_weights"):
+        worker.first_weights = [parameter.detach().clone() for parameter in parameters]
+        engine.optimizer.register_step_pre_hook(
+            lambda *_: worker.gradients.append(torch.cat([p.grad.full_tensor().flatten() for p in parameters]))
+        )
+    with torch.no_grad():
+        for parameter, first in zip(parameters, worker.first_weights, strict=True):
+            parameter.copy_(first)
+    engine.optimizer.state.clear()
+    worker.gradients, worker.schedule_start = [], engine.lr_scheduler.last_epoch
+
+
+def recorded(worker):
+    weights = torch.cat([parameter.detach().full_tensor().flatten() for parameter in worker.engine.module.parameters()])
+    steps = worker.engine.lr_scheduler.last_epoch - worker.schedule_start
+    return {"gradients": torch.stack(worker.gradients), "weights": weights, "scheduler_steps": steps}
+
+
+def main(ranks, folder):
+    common = [
+        "+machine=cpu",
+        "+recipe=grpo",
+        *save_setup(folder, random_model()),
+        f"trainer.n_gpus_per_node={ranks}",
+        f"data.train_batch_size={PROMPTS}",
+        f"data.max_response_length={BUDGET}",
+        f"{ROLLOUT}.n={GROUP_SIZE}",
+        "actor_rollout_ref.ref.log_prob_use_dynamic_bsz=true",
+        "actor_rollout_ref.ref.log_prob_max_token_len_per_gpu=400",
+        # Momentum moves the weights on an empty mini-batch, as Adam does, without magnifying rounding errors.
+        f"{ACTOR}.optim.optimizer=SGD",
+        f"+{ACTOR}.optim.override_optimizer_config={{momentum:0.9}}",
+        f"{ACTOR}.optim.lr=0.1",
+    ]
+    rows, results = make_rows(), {}
+    with started(*common, "grpo.kl=k3") as rig:  # the KL gives the workers a reference model
+
+        def run(name, flags, stock=False, rows=rows):
+            trainer = rig.learner(*flags, stock=True) if stock else rig.learner("grpo.kl=null", *flags)
+            rig.on_workers(start_recording)
+            metrics, _ = rig.learn(trainer, rows)
+            results[name] = rig.on_workers(recorded)[0] | {"metrics": {k: float(v) for k, v in metrics.items()}}
+
+        for name, flags in SKIPPING.items():
+            run(f"{name}/on", flags)
+            run(f"{name}/off", [*flags, "grpo.skip_dead_work=false"])
+        for name, few in {"all_tied": [], "one_live_group": [0]}.items():
+            tied = [row if row.group in few else replace(row, reward=0.7) for row in rows]
+            run(f"{name}/on", SCHEDULES["four_updates"], rows=tied)
+            run(f"{name}/off", [*SCHEDULES["four_updates"], "grpo.skip_dead_work=false"], rows=tied)
+        one_row = [row for row in rows if (row.group, row.draw) in ((4, 0), (4, 2))]
+        one_row = [
+            replace(row, response=[5] * (BUDGET if row.draw else 3), mask=None, rollout_log_probs=None)
+            for row in one_row
+        ]
+        for side, flag in (("on", "true"), ("off", "false")):
+            run(f"one_live_row/{side}", ["grpo.shapers=[mask_truncated]", f"grpo.skip_dead_work={flag}"], rows=one_row)
+
+        verl = ["algorithm.adv_estimator=grpo", f"{ACTOR}.ppo_mini_batch_size={PROMPTS}"]
+        for (name, (ours, theirs)), epochs in product(AGAINST_STOCK.items(), (1, 2)):
+            run(f"{name}/{epochs}/ours", [*ours, f"{ACTOR}.ppo_epochs={epochs}"])
+            run(f"{name}/{epochs}/stock", [*verl, *theirs, f"{ACTOR}.ppo_epochs={epochs}"], stock=True)
+        twice = [*verl, f"{ACTOR}.ppo_epochs=2", f"{ACTOR}.clip_ratio_c=1.5", f"{ACTOR}.clip_ratio_high=0.1"]
+        run("drop_ins/2/ours", [*twice, *DROP_INS], stock=True)
+        run("drop_ins/2/stock", twice, stock=True)
+    torch.save(results, folder / "results.pt")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))
