@@ -45,25 +45,25 @@ def read_yaml(path: Path) -> DictConfig:
     return content
 
 
-def parents(content: DictConfig) -> list[str]:
-    """The `defaults` list as `group/name` paths. A bare name is a recipe."""
+def parents(content: DictConfig, own_group: str = "recipe") -> list[str]:
+    """The `defaults` list as `group/name` paths. A bare name is in the file's own group."""
     found = []
     for entry in content.get("defaults") or []:
         path = entry if isinstance(entry, str) else "/".join(map(str, next(iter(entry.items()))))
         if path != "_self_":
-            found.append(path.lstrip("/") if "/" in path else f"recipe/{path}")
+            found.append(path.lstrip("/") if "/" in path else f"{own_group}/{path}")
     return found
 
 
-def load_recipe(path: Path) -> DictConfig:
+def load_recipe(path: Path, own_group: str = "recipe") -> DictConfig:
     """The file merged over the built-in files that its `defaults` list names."""
     content = read_yaml(path)
     layers = []
-    for parent in parents(content):
+    for parent in parents(content, own_group):
+        group, _, name = parent.rpartition("/")
         if not (ROOT / f"{parent}.yaml").is_file():
-            group, _, name = parent.rpartition("/")
             raise ConfigError(f"{path}: there is no {group} {name!r}. {suggest(name, members(group))}")
-        layers.append(load_recipe(ROOT / f"{parent}.yaml"))
+        layers.append(load_recipe(ROOT / f"{parent}.yaml", group))
     content.pop("defaults", None)
     return DictConfig(OmegaConf.merge(*layers, content))
 

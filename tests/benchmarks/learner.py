@@ -1,9 +1,9 @@
 """Learner time against stock verl, side by side on the same workers, model and rows, with no KL.
 
-    PYTHONPATH=tests python tests/benchmarks/learner.py cpu|gpu [--repeats N] [--generate] [--tune] [OVERRIDE ...]
+    PYTHONPATH=tests python tests/benchmarks/learner.py cpu|gpu [--repeats N] [--generate] [OVERRIDE ...]
 
 Learner time is balancing, old log-probs, advantages and the update, as the driver sees them: Ray and TransferQueue
-are included. `--tune` times stock verl alone under several token budgets, to find its fastest settings.
+are included. Both sides get the same settings, and each is credited with its best micro-batch size.
 """
 
 import argparse
@@ -12,10 +12,10 @@ import statistics
 import tempfile
 import time
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import torch
-
 from support.models import random_model, save_setup
 from support.rig import Row, started
 
@@ -41,7 +41,8 @@ FASTEST = {
         f"{MODEL}.use_liger=true",
         f"{MODEL}.use_fused_kernels=true",
         f"{MODEL}.fused_kernel_options.impl_backend=triton",
-        f"{ACTOR}.ppo_max_token_len_per_gpu=12288",
+        f"{ACTOR}.fsdp_config.reshard_after_forward=false",
+        f"+{ACTOR}.optim.override_optimizer_config={{fused:true}}",
     ],
 }
 
@@ -78,12 +79,25 @@ def generation_seconds(rig, rows):
     return time.perf_counter() - start
 
 
+def report(side, by_budget, skip):
+    """Prints each token budget's runs, and returns the best budget's median seconds."""
+    medians = []
+    for tokens, runs in by_budget.items():
+        totals = [sum(stages.values()) for _, stages in runs[skip:]]
+        medians.append(statistics.median(totals))
+        metrics, stages = runs[-1]
+        spread, parts = f"{min(totals):.2f} to {max(totals):.2f}", [round(value, 2) for value in stages.values()]
+        print(f"  {side}, {tokens} tokens per micro-batch: {medians[-1]:.2f} s ({spread}); stages {parts}", end="")
+        print(f"; gradient norm {metrics['actor/grad_norm']:.4f}")
+    return min(medians)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("machine", choices=SHAPES)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--generate", action="store_true", help="also time generation, for the whole step's ratio")
-    parser.add_argument("--tune", type=int, nargs="*", metavar="TOKENS")
+    parser.add_argument("--tokens", type=int, nargs="*", help="micro-batch budgets; each side keeps its best")
     parser.add_argument("--cases", nargs="*", default=["one", "four", "nothing"])
     parser.add_argument("--groups", type=int, default=16)
     parser.add_argument("--tied", type=int, default=7)
@@ -92,7 +106,9 @@ def main():
     options, overrides = parser.parse_known_args()
 
     model_type, shape, heads = SHAPES[options.machine]
-    shrink = 8 if options.machine == "cpu" else 1
+    on_gpu = options.machine == "gpu"
+    shrink, budgets = (1, [16384, 24576]) if on_gpu else (8, [1024])
+    budgets = options.tokens or budgets
     rows = workload(shape["vocab_size"], shrink, options.groups, options.tied, options.prompt_length, options.seed)
     untied = [replace(row, reward=float(row.draw % 2)) for row in rows]
     cases = {
@@ -102,7 +118,7 @@ def main():
         "nothing": ("no ties, skip_dead_work=false", 1, untied, ["grpo.skip_dead_work=false"]),
     }
     with tempfile.TemporaryDirectory() as folder:
-        with torch.device("cuda" if options.machine == "gpu" else "cpu"):
+        with torch.device("cuda" if on_gpu else "cpu"):
             model = random_model(model_type, **shape, **heads, tie_word_embeddings=True, initializer_range=0.02)
         setup = save_setup(Path(folder), model.bfloat16())
         del model
@@ -114,37 +130,20 @@ def main():
         with started(*flags, *FASTEST[options.machine], *overrides, rollout=options.generate) as rig:
             print(f"{len(rows)} rows, {sum(len(row.prompt + row.response) for row in rows)} tokens", flush=True)
 
-            def run(stock, updates, rows, *extra):
-                size = f"{ACTOR}.ppo_mini_batch_size={options.groups // updates}"
-                trainer = rig.learner(size, "algorithm.adv_estimator=grpo", *extra, stock=stock)
-                metrics, seconds = rig.learn(trainer, rows)
-                return sum(seconds.values()), metrics["actor/grad_norm"], seconds
-
-            for stock in (True, False):  # allocates the optimiser's state and compiles the kernels
-                for updates in (1, 4) if options.machine == "gpu" else (1,):
-                    run(stock, updates, rows if options.machine == "gpu" else untied[:8])
-            for tokens in options.tune or ():
-                seconds = [
-                    run(True, 1, rows, f"{ACTOR}.ppo_max_token_len_per_gpu={tokens}")[0] for _ in range(options.repeats)
-                ]
-                print(f"stock, {tokens} tokens per micro-batch: {min(seconds):.2f} s", flush=True)
-            if options.tune:
-                return
-
+            rig.learn(rig.learner(), untied[:8])  # allocates the optimiser's state
             results = {}
             for name in options.cases:
                 title, updates, batch, ours = cases[name]
-                pairs = [(run(True, updates, batch), run(False, updates, batch, *ours)) for _ in range(options.repeats)]
-                results[title] = stock, mine = [
-                    statistics.median(run[0] for run in side) for side in zip(*pairs, strict=True)
-                ]
-                ratios = sorted(theirs[0] / own[0] for theirs, own in pairs)
-                print(
-                    f"{title}: stock {stock:.2f} s, ours {mine:.2f} s, {stock / mine:.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-                )
-                for side, (_, norm, stages) in zip(("stock", "ours"), pairs[-1], strict=True):
-                    times = ", ".join(f"{stage.strip('_')} {value:.2f}" for stage, value in stages.items())
-                    print(f"  {side}: gradient norm {norm:.4f}; {times}", flush=True)
+                size = f"{ACTOR}.ppo_mini_batch_size={options.groups // updates}"
+                runs = {"stock": {}, "ours": {}}
+                # On a GPU the first round compiles kernels and fills the allocator, and is left out.
+                for _, tokens, side in product(range(options.repeats + on_gpu), budgets, runs):
+                    flags = [size, "algorithm.adv_estimator=grpo", f"{ACTOR}.ppo_max_token_len_per_gpu={tokens}"]
+                    trainer = rig.learner(*flags, stock=True) if side == "stock" else rig.learner(*flags, *ours)
+                    runs[side].setdefault(tokens, []).append(rig.learn(trainer, batch))
+                print(title)
+                results[title] = [report(side, by_budget, on_gpu) for side, by_budget in runs.items()]
+                print(f"  ratio {results[title][0] / results[title][1]:.2f}x", flush=True)
             if options.generate:
                 rest = generation_seconds(rig, rows)
                 for title, (stock, mine) in results.items():

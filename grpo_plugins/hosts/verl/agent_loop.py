@@ -44,7 +44,7 @@ class _Sample:
 _SAMPLE: ContextVar[_Sample] = ContextVar("sample")
 
 
-class SamplingWorker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[name-defined]
+class SamplingWorker(AgentLoopWorkerTQ.__ray_actor_class__):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # It warns once per sample for any model that has no builder of its own.
@@ -177,7 +177,8 @@ class SamplingManager(AgentLoopManagerTQ):
     def take_metrics(self) -> dict[str, float]:
         """The workers' metrics since the last call. Raises, with the cause, if the run cannot go on."""
         reports = ray.get([worker.take_report.remote() for worker in self.agent_loop_workers])
-        draws, failures, values = 0, Counter[str](), defaultdict(list)
+        draws, failures = 0, Counter[str]()
+        values: dict[str, list[float]] = defaultdict(list)
         for report in reports:
             if report.fatal:
                 raise report.fatal

@@ -23,7 +23,7 @@ class GroupBuffer(ReplayBuffer):
     def __init__(self, stock: ReplayBuffer, dynamic: DynamicSampling | None) -> None:
         super().__init__(**{name: getattr(stock, name) for name in inspect.signature(ReplayBuffer).parameters})
         self._dynamic = dynamic
-        self._refill, self.refill_fn = self.refill_fn, self._refill_within_budget  # type: ignore[has-type]
+        self._refill, self.refill_fn = stock.refill_fn, self._refill_within_budget
         self._budget = (dynamic.max_rounds if dynamic else 10) * self.train_batch_size
         self.start_step()
 

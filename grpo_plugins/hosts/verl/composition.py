@@ -63,6 +63,13 @@ def _toy(task: str, asset: str) -> str:
     return str(toy_asset(task, asset))
 
 
+def _val_files(train: Any) -> Any:
+    """The validation split that `prepare` writes beside each training file."""
+    if train is None or isinstance(train, str):
+        return train and str(Path(train).with_suffix(".val.parquet"))
+    return OmegaConf.create([_val_files(path) for path in train])
+
+
 def register() -> None:
     Plugins.instance().register(RecipeSearchPath)
     resolvers: dict[str, Any] = {
@@ -70,6 +77,7 @@ def register() -> None:
         "grpo_needs_reference": _needs_reference,
         "grpo_mini_batch": lambda prompts, updates: max(prompts // updates, 1),
         "grpo_toy": _toy,
+        "grpo_val_files": _val_files,
         "grpo_ray_cpus": lambda ranks: 3 * ranks + 3,
         "grpo_threads": lambda ranks: str(max((psutil.cpu_count(logical=False) or 1) // ranks, 1)),
         "grpo_token_budget": lambda least, *lengths: max(least, sum(lengths)),

@@ -53,7 +53,8 @@ def data_problems(config: DictConfig, method: Method) -> list[str]:
 def _local_files(config: DictConfig, key: str, problems: list[str]) -> list[str]:
     named = get(config, f"data.{key}")
     if named is None:
-        problems.append(f"data.{key} is not set. `grpo-plugins prepare` makes the files.")
+        if not problems:
+            problems.append(f"data.{key} is not set. `grpo-plugins prepare` makes the files.")
         return []
     paths = [str(path) for path in ([named] if isinstance(named, str) else named)]
     paths = [path for path in paths if "://" not in path and not set(path) & set("*?[")]

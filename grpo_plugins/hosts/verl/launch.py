@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import torch
 from hydra import compose, initialize_config_module
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -55,7 +55,10 @@ def prepare_launch(recipe: str, overrides: Sequence[str], out: Path) -> Launch:
 
     def arguments() -> list[str]:
         # Later groups win, so a user's recipe file has the last word over the conveniences.
-        return [*(f"+{group}={chosen[group]}" for group in GROUPS if group in chosen), *selection, *flags]
+        groups = [
+            f"{'' if inherited.get(group) else '+'}{group}={chosen[group]}" for group in GROUPS if group in chosen
+        ]
+        return [*groups, *selection, *flags]
 
     with _short_errors():
         config = _compose(arguments())
@@ -108,11 +111,9 @@ def _select_recipe(recipe: str, out: Path) -> list[str]:
 def _quoted(path: Path | str) -> str:
     """A path as a Hydra value that stays text."""
     text = str(path)
-    return (
-        text
-        if re.fullmatch(r"[\w/.:-]+", text, re.ASCII)
-        else json.dumps(text.replace("${", r"\${"), ensure_ascii=False).replace("\\\\", "\\")
-    )
+    if re.fullmatch(r"[\w/.:-]+", text, re.ASCII):
+        return text
+    return QuotedString(text.replace("${", r"\${"), Quote.single).with_quotes()
 
 
 def _compose(arguments: list[str]) -> DictConfig:

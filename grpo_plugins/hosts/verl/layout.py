@@ -18,17 +18,9 @@ from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 from grpo_plugins.hosts.verl.settings import ACTOR, get
 from grpo_plugins.hosts.verl.stored_rows import StoredRows
 
-# What the engines read. The data set's own columns are slow to move and slice, and stay behind.
-MODEL_FIELDS = [
-    "input_ids",
-    "position_ids",
-    "prompts",
-    "responses",
-    "response_mask",
-    "loss_mask",
-    "multi_modal_inputs",
-    "routed_experts",
-]
+# What the engines read. Every field is moved and sliced row by row, so the rest stay behind.
+LEAN_FIELDS = ["input_ids", "response_mask", "loss_mask"]
+MODEL_FIELDS = [*LEAN_FIELDS, "position_ids", "prompts", "responses", "multi_modal_inputs", "routed_experts"]
 TOKEN_FIELDS = ["advantages", "old_log_probs", "ref_log_prob", "rollout_log_probs", "rollout_is_weights"]
 
 

@@ -18,7 +18,7 @@ from verl.workers.utils.padding import response_to_nested
 from grpo_plugins.draws import derive_seed
 from grpo_plugins.errors import GrpoError
 from grpo_plugins.hosts.verl.advantages import Advantages
-from grpo_plugins.hosts.verl.layout import MODEL_FIELDS, TOKEN_FIELDS, Limits, Shares, laid_out
+from grpo_plugins.hosts.verl.layout import LEAN_FIELDS, MODEL_FIELDS, TOKEN_FIELDS, Limits, Shares, laid_out
 from grpo_plugins.hosts.verl.loss import TOKEN_SUMS, MethodLoss
 from grpo_plugins.hosts.verl.loss_metrics import verl_metric_names
 from grpo_plugins.hosts.verl.savings import Savings
@@ -61,7 +61,7 @@ class PlannedLearner(PPOTrainer):
         rows = torch.arange(len(batch)) if self._rejects else self._update_plan.rows(0 if self.savings.old_pass else 1)
         if len(rows):
             self._old_pass_ran = True
-            with self._pass("rollout", [rows], "rollout_log_probs") as (part, _):
+            with self._pass("rollout", [rows], "responses", "rollout_log_probs") as (part, _):
                 super()._compute_old_log_prob(part, metrics)
             self._correct_rollout(rows, metrics)
         if self._rejects:
@@ -138,7 +138,8 @@ class PlannedLearner(PPOTrainer):
         group = self.config.actor_rollout_ref.rollout.n if share_prompts else 1
         limits = Limits.of(self.config, role, self._ranks, group)
         self._tokens_run += sum(int(self._stored.sequence_lengths[rows].sum()) for rows in parts)
-        with laid_out(self._stored, parts, limits, [*MODEL_FIELDS, *fields], self.end_tokens[0]) as (batch, shares):
+        names = list(dict.fromkeys([*(MODEL_FIELDS if self.savings.lean_head else LEAN_FIELDS), *fields]))
+        with laid_out(self._stored, parts, limits, names, self.end_tokens[0]) as (batch, shares):
             batch.extra_info.update(
                 grpo_own_temperature=own_temperature,
                 grpo_lean_head=not self.savings.lean_head,

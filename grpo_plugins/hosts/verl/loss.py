@@ -109,7 +109,7 @@ class MethodLoss:
 
 def _padded_responses(model_output: dict, data: TensorDict) -> dict[str, Tensor]:
     """Each field as `[rows, longest response]`, by one gather. Past a response's end the mask is False."""
-    starts = data["responses"].offsets()
+    starts = data["response_mask"].offsets()
     lengths = starts.diff()
     steps = torch.arange(int(lengths.max()), device=lengths.device)
     inside = steps < lengths[:, None]

@@ -20,7 +20,7 @@ def split_key(key: str) -> tuple[str, int, int]:
     return uid, int(draw), int(output)
 
 
-def row_sums(nested: Tensor) -> Tensor:
+def row_sums(nested: Any) -> Tensor:
     return torch.segment_reduce(nested.values().double(), "sum", offsets=nested.offsets())
 
 

@@ -1,5 +1,6 @@
 """verl's training worker, taught to follow the driver's plan. A batch with no plan runs as in stock verl."""
 
+import gc
 import os
 from collections import deque
 from dataclasses import dataclass
@@ -37,6 +38,12 @@ class PlannedWorker(TrainingWorker):
         if config.engine_config.strategy in FSDP:
             os.environ["VERL_ENGINE_VENDOR"] = register_lean_engine(config.engine_config.strategy)
         super().__init__(config)
+
+    def reset(self) -> None:
+        super().reset()
+        # The libraries' and the model's objects live for good. Scanning them stalls the GPU in mid-pass.
+        gc.collect()
+        gc.freeze()
 
     def infer_batch(self, data: TensorDict) -> TensorDict:
         return super().infer_batch(_with_row_temperatures(data))

@@ -88,7 +88,7 @@ class _HeadFunction(torch.autograd.Function):
         return statistics[0].clone(), statistics[1].clone()
 
     @staticmethod
-    def backward(ctx: Any, d_log_probs: Tensor | None, d_entropy: Tensor | None) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, d_log_probs: Tensor | None, d_entropy: Tensor | None) -> tuple:
         hidden, weight, statistics = ctx.saved_tensors
         head = ctx.head
         d_log_probs = torch.zeros_like(statistics[0]) if d_log_probs is None else d_log_probs

@@ -16,7 +16,7 @@ class LeanPass:
 
     def __init__(self, batch: TensorDict, share_prompts: bool, entropy: bool, compiled: bool, frugal: bool) -> None:
         tokens, self._offsets = batch["input_ids"].values(), batch["input_ids"].offsets()
-        response_starts = batch["responses"].offsets()
+        response_starts = batch["response_mask"].offsets()
         lengths = response_starts.diff()
         trained = batch["response_mask"].values().nonzero().flatten()
         row = torch.searchsorted(response_starts, trained, right=True) - 1
@@ -26,7 +26,8 @@ class LeanPass:
         temperatures = torch.as_tensor(batch["temperature"], device=tokens.device).expand(len(lengths))
         self.head = Head(tokens[self._predicting + 1], temperatures[row], entropy, compiled, frugal)
 
-        positions = batch["position_ids"].values()
+        positions = torch.arange(len(tokens), device=tokens.device)
+        positions -= self._offsets[:-1].repeat_interleave(self._offsets.diff(), output_size=len(tokens))
         self.segments: Segments | None = None
         self.head_rows = self._predicting
         if share_prompts:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
@@ -30,6 +31,8 @@ class Request:
 
 
 @torch.inference_mode()
+# Not cuDNN's kernel, which is planned anew for every shape, and so for every token.
+@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 def decode(model: Any, requests: Sequence[Request]) -> None:
     """Fill in each request's tokens and log-probs. The result does not depend on the other requests."""
     device = model.device

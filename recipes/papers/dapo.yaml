@@ -1,0 +1,20 @@
+# @package _global_
+# DAPO's run: Qwen2.5-32B on DAPO-Math-17k, with 16 updates from each batch of 512 prompts.
+defaults: [{/task: math}, {/recipe: dapo}, _self_]
+grpo:
+  updates_per_rollout: 16
+  options:
+    # The paper's rewards are +1 and -1. On the math task's 1 and 0, half the penalty gives the same advantages.
+    overlong: {buffer: 4096, factor: 0.5}
+data:
+  train_batch_size: 512
+  max_prompt_length: 2048
+  max_response_length: 20480
+actor_rollout_ref:
+  model:
+    path: Qwen/Qwen2.5-32B
+  actor:
+    ppo_max_token_len_per_gpu: 22528
+    optim: {lr: 1.0e-6, lr_warmup_steps: 20, weight_decay: 0.1}
+  rollout:
+    val_kwargs: {n: 32, do_sample: true, temperature: 1.0, top_p: 0.7}

@@ -1,0 +1,17 @@
+# @package _global_
+# Settings for data from `grpo-plugins prepare`. Name the file with data.train_files.
+data:
+  train_files: null
+  val_files: ${grpo_val_files:${data.train_files}}
+  train_batch_size: 32
+  max_prompt_length: 1024
+  max_response_length: 1024
+  # verl would otherwise cut the start off a long prompt. Its log says how many rows this drops.
+  filter_overlong_prompts: true
+  seed: 1
+actor_rollout_ref:
+  model:
+    path: Qwen/Qwen2.5-1.5B-Instruct
+trainer:
+  total_epochs: 1
+  test_freq: 20

@@ -1,0 +1,133 @@
+"""The demo, from a built wheel and outside the checkout. One run serves many assertions."""
+
+import http.server
+import ipaddress
+import json
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+from support.runs import TESTS, environment, run, train
+from transformers import AutoModelForCausalLM
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def proxy():
+    """Any HTTP request for another host lands here instead."""
+    requests = []
+
+    class Recorder(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.requestline)
+            self.send_error(404)
+
+        do_CONNECT = do_HEAD = do_POST = do_PUT = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Recorder) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        yield {"http_proxy": address, "https_proxy": address, "no_proxy": "127.0.0.1,localhost"}, requests
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory, proxy):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=TESTS.parent, check=True
+    )
+    install = [
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-index",
+        "--target",
+        folder / "site",
+        *folder.glob("*.whl"),
+    ]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    return environment(folder / "site", XDG_CACHE_HOME=str(folder / "cache"), **proxy[0])
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory, installed):
+    return train(tmp_path_factory.mktemp("demo"), "abc_grpo", env=installed).ok()
+
+
+def test_it_learns(demo):
+    first, *_, last = demo.accuracies()
+    constant = float(re.search(r"best constant answer: (\S+)", demo.stdout)[1])
+    assert last >= 0.3 + max(first, constant)
+    assert f"{first:.3f} -> {last:.3f}" in demo.stdout
+
+
+def test_all_wrong_mixed_and_all_right_groups_occur(demo):
+    early = demo.steps()[:5]
+    assert all(any(step[f"grpo/all_{kind}_share"] for step in early) for kind in ("wrong", "right"))
+    assert all(step["grpo/tied_share"] < 1 for step in early)
+
+
+def test_it_is_abc_with_four_updates_on_the_actors_weights(demo):
+    steps = demo.steps()
+    assert {step["grpo/optimizer_steps"] for step in steps} == {4}
+    assert all(any(step[f"grpo/clip_q{quadrant}"] for step in steps) for quadrant in (1, 2, 3, 4))
+    assert max(step["training/rollout_probs_diff_mean"] for step in steps[:10]) < 1e-4
+
+
+def test_metrics_cover_skipped_rows(demo):
+    for step in demo.steps():
+        assert step["grpo/tokens_saved_share"] > 0
+        assert step["critic/score/mean"] == pytest.approx(step["grpo/reward"])
+        assert step["actor/entropy"] > 0
+
+
+def test_the_output_is_clean(demo):
+    assert re.search(r"^step 7/30  reward \S+  tied \S+  entropy \S+  0:\d\d:\d\d left$", demo.stdout, re.MULTILINE)
+    assert len(demo.stdout.splitlines()) < 70
+    assert demo.stderr == ""
+
+
+def test_the_run_folder(demo):
+    record = json.loads((demo.folder / "out" / "run.json").read_text())
+    assert (record["versions"]["verl"], record["method"]["grpo.loss"]) == ("0.9.1", "abc")
+    assert "${" not in (demo.folder / "out" / "config.yaml").read_text()
+    assert "skip rows with zero advantage: on" in (demo.folder / "out" / "verl.log").read_text()
+    assert AutoModelForCausalLM.from_pretrained(re.search(r"  model: (.*)", demo.stdout)[1]).config.hidden_size == 64
+    assert {path.name for path in demo.folder.iterdir()} == {"out", "stdout.txt", "stderr.txt"}
+
+
+def test_it_stays_on_loopback_and_within_memory_and_leaves_nothing(demo, proxy):
+    assert demo.addresses
+    assert [
+        seen for seen in demo.addresses if not ipaddress.ip_address(seen[0].removeprefix("::ffff:")).is_loopback
+    ] == []
+    assert proxy[1] == []
+    assert demo.peak_memory < 6 << 30
+    assert demo.survivors() == []
+
+
+def test_the_printed_command_works_by_itself_and_a_resume_keeps_the_metrics(demo, installed, tmp_path):
+    before = demo.metrics()
+    command = shlex.split(re.search(r"^  (.*verl.trainer.main_ppo.*)$", demo.stdout, re.MULTILINE)[1])
+    run([*command, "trainer.total_training_steps=32"], tmp_path, installed).ok()
+    assert demo.metrics()[: len(before)] == before
+    assert [step["training/global_step"] for step in demo.steps()] == list(range(1, 33))
+
+
+def test_ctrl_c_leaves_no_process(tmp_path):
+    def interrupt(process, output):
+        if "step 1/30" in output:
+            process.send_signal(signal.SIGINT)
+
+    stopped = train(tmp_path, "dr_grpo", "trainer.val_before_train=false", each_second=interrupt)
+    assert stopped.status == 130
+    assert "Traceback" not in stopped.stderr
+    assert len(stopped.processes) > 10
+    assert stopped.survivors() == []

@@ -1,0 +1,93 @@
+"""Runs the real commands in child processes, and watches what they do."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+TESTS = Path(__file__).parents[1]
+CLI = [sys.executable, "-m", "grpo_plugins"]
+VERL = [sys.executable, "-m", "verl.trainer.main_ppo"]
+
+
+def environment(*paths, **variables):
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(str, [*paths, TESTS])),
+        "CUDA_VISIBLE_DEVICES": "",
+    } | variables
+
+
+@dataclass
+class Run:
+    folder: Path
+    status: int | None = None
+    stdout: str = ""
+    stderr: str = ""
+    processes: set = field(default_factory=set)
+    addresses: set = field(default_factory=set)
+    """Every address that a process was seen listening on or connected to."""
+    peak_memory: int = 0
+
+    def ok(self):
+        log = self.folder / "out" / "verl.log"
+        assert self.status == 0, self.stderr[-4000:] + (log.read_text()[-4000:] if log.exists() else "")
+        return self
+
+    def metrics(self, name="out/metrics.jsonl"):
+        return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
+
+    def steps(self, name="out/metrics.jsonl"):
+        return [record["data"] for record in self.metrics(name) if "actor/grad_norm" in record["data"]]
+
+    def accuracies(self):
+        records = self.metrics()
+        return [v for r in records for k, v in r["data"].items() if k.startswith("val-core/") and "/acc/mean@" in k]
+
+    def survivors(self):
+        return [p for p in self.processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+def run(command, folder, env=None, each_second=None, timeout=600):
+    """`each_second(process, its output so far)` may act on the running command."""
+    result, deadline = Run(folder), time.monotonic() + timeout
+    out, err = folder / "stdout.txt", folder / "stderr.txt"
+    with out.open("w") as stdout, err.open("w") as stderr:
+        process = psutil.Popen(command, cwd=folder, env=env or environment(), stdout=stdout, stderr=stderr)
+        try:
+            while process.poll() is None:
+                assert time.monotonic() < deadline, f"Timed out: {command}"
+                _observe(process, result)
+                if each_second:
+                    each_second(process, out.read_text())
+                with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+                    process.wait(1)
+        finally:
+            if process.poll() is None:
+                process.terminate()
+                process.wait(30)
+    result.status, result.stdout, result.stderr = process.returncode, out.read_text(), err.read_text()
+    return result
+
+
+def _observe(root, result):
+    memory = 0
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                result.processes.add(psutil.Process(process.pid))
+                memory += process.memory_full_info().pss
+                for connection in process.net_connections():
+                    if address := connection.raddr or (connection.status == psutil.CONN_LISTEN and connection.laddr):
+                        result.addresses.add((address.ip, process.name()))
+    result.peak_memory = max(result.peak_memory, memory)
+
+
+def train(folder, recipe, *overrides, **kwargs):
+    return run([*CLI, "train", recipe, "--out", "out", *overrides], folder, **kwargs)

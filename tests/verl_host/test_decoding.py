@@ -1,0 +1,61 @@
+"""The transformers rollout's decoding, against plain forward passes."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from support.models import random_model
+
+from grpo_plugins.hosts.verl.local.decoding import Request, decode
+
+MODEL = random_model().eval()
+
+
+def requests():
+    return [
+        Request([5, 6, 7], 9, seed=1),
+        Request([5, 6, 7], 4, seed=2, temperature=0.5),
+        Request([8], 12, seed=3, top_k=3),
+        Request([9, 10, 11, 12, 13, 14], 7, seed=4, temperature=1.3, top_p=0.5),
+        Request([5, 6, 7], 6, seed=5, temperature=0),
+    ]
+
+
+def logits_for(request):
+    with torch.no_grad():
+        return MODEL(torch.tensor([[*request.prompt, *request.tokens]])).logits[0, len(request.prompt) - 1 : -1]
+
+
+def test_log_probs_are_those_after_each_requests_own_temperature_and_filters():
+    decode(MODEL, batch := requests())
+    for request in batch:
+        probs = (logits_for(request) / (request.temperature or 1)).softmax(-1)
+        likelier = probs[:, None, :] > probs[:, :, None]
+        if request.top_k > 0:
+            probs = probs * (likelier.sum(-1) < request.top_k)
+        if request.top_p < 1:
+            probs = probs * ((likelier * probs[:, None, :]).sum(-1) < request.top_p)
+        expected = (probs / probs.sum(-1, keepdim=True)).log()[range(request.max_tokens), request.tokens]
+        assert request.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert batch[-1].tokens == logits_for(batch[-1]).argmax(-1).tolist()
+
+
+def test_a_request_does_not_depend_on_its_batch():
+    decode(MODEL, batch := requests())
+    for together, alone in zip(batch, requests(), strict=True):
+        decode(MODEL, [alone])
+        assert alone.tokens == together.tokens
+
+
+def test_a_stop_token_ends_the_response_and_is_kept():
+    decode(MODEL, [free := requests()[0]])
+    decode(MODEL, [stopped := replace(requests()[0], stop_tokens=frozenset([free.tokens[3]]))])
+    assert stopped.tokens == free.tokens[: free.tokens.index(free.tokens[3]) + 1]
+
+
+def test_samples_follow_the_distribution():
+    decode(MODEL, batch := [Request([5, 6], 1, seed, temperature=0.7) for seed in range(4000)])
+    counts = Counter(request.tokens[0] for request in batch)
+    expected = (logits_for(batch[0])[0] / 0.7).softmax(-1)
+    assert [counts[token] / 4000 for token in range(50)] == pytest.approx(expected.tolist(), abs=0.025)

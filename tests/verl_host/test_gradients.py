@@ -1,0 +1,68 @@
+"""The gradient of every optimiser step, from verl's real FSDP workers on one and two ranks, in float32."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.gradient_cases import AGAINST_STOCK, SKIPPING
+from support.runs import environment
+
+pytestmark = pytest.mark.slow
+EDGES = ["one_live_group", "one_live_row"]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    found = {}
+    for ranks in (1, 2):
+        folder = tmp_path_factory.mktemp(f"ranks{ranks}")
+        command = [sys.executable, "-m", "support.gradient_cases", str(ranks), str(folder)]
+        done = subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True, timeout=900)
+        assert done.returncode == 0, done.stderr[-5000:]
+        found[ranks] = torch.load(folder / "results.pt")
+    return found
+
+
+def assert_same_steps(ours, theirs):
+    assert ours["gradients"].shape == theirs["gradients"].shape
+    assert theirs["gradients"].any()
+    assert ((ours["gradients"] - theirs["gradients"]).norm(dim=1) <= 1e-5 * theirs["gradients"].norm(dim=1)).all()
+    # Clipping the gradient would hide a wrong scale.
+    assert ours["metrics"]["actor/grad_norm"] == pytest.approx(theirs["metrics"]["actor/grad_norm"], rel=1e-5)
+    torch.testing.assert_close(ours["weights"], theirs["weights"], atol=1e-6, rtol=0)
+    assert ours["scheduler_steps"] == theirs["scheduler_steps"] == 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("case", [*SKIPPING, *EDGES])
+def test_skipping_changes_no_gradient(results, ranks, case):
+    on, off = (results[ranks][f"{case}/{side}"] for side in ("on", "off"))
+    assert_same_steps(on, off)
+    assert on["metrics"]["grpo/tokens_saved_share"] > off["metrics"]["grpo/tokens_saved_share"]
+    assert on["metrics"]["actor/entropy"] > 0
+    for name in ("reward", "tied_share", "clip_q1", "clip_q3"):
+        assert on["metrics"][f"grpo/{name}"] == pytest.approx(off["metrics"][f"grpo/{name}"], abs=1e-6)
+
+
+@pytest.mark.parametrize("case", [*SKIPPING, *EDGES])
+def test_one_and_two_ranks_agree(results, case):
+    assert_same_steps(results[1][f"{case}/on"], results[2][f"{case}/on"])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_empty_mini_batch_still_takes_its_step(results, ranks):
+    some = results[ranks]["token-mean/static/four_updates/on"]["gradients"]
+    assert some.any(dim=1).tolist() == [True, False, True, True]
+    none = results[ranks]["all_tied/on"]
+    assert none["gradients"].any(dim=1).tolist() == [False] * 4
+    assert none["metrics"]["grpo/tokens_saved_share"] == 1
+    assert none["metrics"]["actor/loss"] == 0
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("case", [f"{name}/{epochs}" for name in AGAINST_STOCK for epochs in (1, 2)] + ["drop_ins/2"])
+def test_configured_like_verl_we_give_verls_gradient(results, ranks, case):
+    ours, stock = (results[ranks][f"{case}/{side}"] for side in ("ours", "stock"))
+    assert_same_steps(ours, stock)
+    assert (stock["metrics"]["actor/pg_clipfrac"] > 0) == case.endswith("2")

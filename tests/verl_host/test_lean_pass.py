@@ -1,0 +1,115 @@
+"""The lean pass against a plain forward pass of each row by itself. The GPU cases run where there is one."""
+
+import random
+
+import pytest
+import torch
+from support.models import random_model
+from tensordict import TensorDict
+
+from grpo_plugins.hosts.verl.lean import ATTENTION, MODEL_TYPES
+from grpo_plugins.hosts.verl.lean.head import Head
+from grpo_plugins.hosts.verl.lean.model import LeanPass, accept_lean_passes
+
+EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def make_rows():
+    rng = random.Random(0)
+    prompts = [rng.choices(range(2, 50), k=length) for length in (1, 6, 6, 40)]
+    rows = []
+    for prompt in rng.choices(prompts, k=9):
+        length = rng.randint(1, 30)
+        mask = [int(rng.random() < 0.8) for _ in range(length)]
+        rows.append((prompt, rng.choices(range(2, 50), k=length), mask, rng.choice([0.5, 1.0, 1.3])))
+    return rows
+
+
+def as_batch(rows, device):
+    def jagged(lists):
+        return torch.nested.nested_tensor([torch.tensor(values) for values in lists], layout=torch.jagged)
+
+    prompts, responses, masks, temperatures = zip(*rows, strict=True)
+    whole = [prompt + response for prompt, response in zip(prompts, responses, strict=True)]
+    fields = {"input_ids": whole, "response_mask": masks}
+    tensors = {name: jagged(lists) for name, lists in fields.items()} | {"temperature": torch.tensor(temperatures)}
+    return TensorDict(tensors, len(rows)).to(device)
+
+
+def row_by_row(model, rows):
+    outputs = []
+    for prompt, response, mask, temperature in rows:
+        ids = torch.tensor([prompt + response], device=model.device)
+        log_probs = (model(ids).logits[0, len(prompt) - 1 : -1].float() / temperature).log_softmax(-1)
+        both = [log_probs[range(len(response)), response], -(log_probs.exp() * log_probs).sum(-1)]
+        outputs.append(torch.stack(both)[:, torch.tensor(mask, dtype=torch.bool)])
+    return torch.cat(outputs, 1)
+
+
+def lean(model, rows, share_prompts, **head):
+    options = {"entropy": True, "compiled": False, "frugal": False} | head
+    model.config._attn_implementation = ATTENTION if share_prompts else "sdpa"
+    return torch.stack(model(**LeanPass(as_batch(rows, model.device), share_prompts, **options).inputs))
+
+
+def gradient(model, outputs):
+    upstream = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(0)).to(outputs.device)
+    parts = torch.autograd.grad((outputs * upstream).sum(), list(model.parameters()), materialize_grads=True)
+    return torch.cat([part.flatten() for part in parts])
+
+
+def error(ours, theirs):
+    return ((ours - theirs).norm() / theirs.norm()).item()
+
+
+@pytest.mark.parametrize("share_prompts", [True, False])
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_same_log_probs_entropy_and_gradient(model_type, share_prompts):
+    extra = EXPERTS if "moe" in model_type or model_type == "mixtral" else {}
+    model, rows = random_model(model_type, sliding_window=None, **extra), make_rows()
+    expected = row_by_row(model, rows)
+    accept_lean_passes(model)
+    ours = lean(model, rows, share_prompts)
+    assert error(ours, expected) < 1e-5
+    assert error(gradient(model, ours), gradient(model, expected)) < 1e-5
+
+
+@pytest.mark.parametrize("frugal", [True, False])
+def test_chunks_checkpointing_and_recomputed_logits_change_nothing(monkeypatch, frugal):
+    monkeypatch.setattr(Head, "chunks", lambda head, _: [slice(n, n + 7) for n in range(0, len(head.labels), 7)])
+    model, rows = random_model(tie_word_embeddings=True).train(), make_rows()
+    expected = gradient(model, row_by_row(model, rows))
+    accept_lean_passes(model)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert error(gradient(model, lean(model, rows, True, frugal=frugal)), expected) < 1e-5
+
+
+def test_each_distinct_prompt_is_run_once():
+    rows = [([2, 3, 4, 5], [6, 7], [1, 1], 1.0), ([2, 3, 4, 5], [8], [1], 1.0), ([9, 3, 4, 5], [6], [1], 1.0)]
+    inputs = LeanPass(as_batch(rows, "cpu"), True, False, False, False).inputs
+    assert inputs["input_ids"].tolist() == [[2, 3, 4, 9, 3, 4, 5, 6, 5, 5]]
+    assert inputs["position_ids"].tolist() == [[0, 1, 2, 0, 1, 2, 3, 4, 3, 3]]
+
+
+def test_fillers_alone_give_every_weight_a_zero_gradient():
+    model = random_model()
+    accept_lean_passes(model)
+    lean(model, [([1] * 5, [1], [0], 1.0)], True).sum().backward()
+    assert all(parameter.grad is not None and not parameter.grad.any() for parameter in model.parameters())
+
+
+@gpu
+@pytest.mark.parametrize("compiled", [True, False])
+def test_on_a_gpu_the_error_is_that_of_bfloat16(compiled):
+    model, rows = random_model("qwen3", head_dim=32, initializer_range=0.05).cuda(), make_rows()
+    exact = row_by_row(model, rows)
+    with torch.autocast("cuda", torch.bfloat16):
+        plain = row_by_row(model, rows)
+    exact_gradient, plain_gradient = gradient(model, exact), gradient(model, plain)
+    accept_lean_passes(model)
+    assert error(gradient(model, lean(model, rows, True, compiled=compiled)), exact_gradient) < 1e-5
+    with torch.autocast("cuda", torch.bfloat16):
+        ours = lean(model, rows, True, compiled=compiled)
+    assert error(ours, exact) < 2 * error(plain, exact)
+    assert error(gradient(model, ours), exact_gradient) < 2 * error(plain_gradient, exact_gradient)

@@ -1,0 +1,64 @@
+"""A saving must switch itself off, with a reason, wherever it would change the result."""
+
+import pytest
+from support.rig import composed
+
+from grpo_plugins import ConfigError
+from grpo_plugins.hosts.verl.preflight import checked_method
+from grpo_plugins.hosts.verl.savings import find_savings
+
+A, M, C = "actor_rollout_ref.actor", "actor_rollout_ref.model", "algorithm.rollout_correction"
+OWN_TEMPERATURE = "grpo.samplers=[multi_temperature] grpo.options.multi_temperature.own_temperature=true"
+EVERYTHING = "dead_rows old_pass lean_head shared_prompts"
+
+
+def savings(line, **model):
+    config = composed("+recipe=grpo", *line.split())
+    return find_savings(config, checked_method(config), {"model_type": "llama", "attention_dropout": 0.0} | model)
+
+
+@pytest.mark.parametrize(
+    ("line", "model", "off", "reason"),
+    [
+        ("", {}, "", ""),
+        ("grpo.loss=abc grpo.updates_per_rollout=4 grpo.rollout_weight_cap=2", {"classifier_dropout": 0.1}, "", ""),
+        ("", {"model_type": "qwen3_moe", "num_experts": 8}, "", ""),
+        ("grpo.skip_dead_work=false", {}, EVERYTHING, "skip_dead_work=false"),
+        ("grpo.kl=k3", {}, "dead_rows", "k3 is a KL term"),
+        (f"{A}.use_kl_loss=true", {}, "dead_rows", "verl's KL loss"),
+        (f"{A}.entropy_coeff=0.01", {}, "dead_rows", "entropy bonus"),
+        ("grpo.loss=kl_cov", {}, "dead_rows", "kl_cov"),
+        ("grpo.estimator=rloo", {}, "dead_rows", "rloo"),
+        (f"{M}.mtp.enable=true {M}.mtp.enable_train=true", {}, "dead_rows", "MTP"),
+        (f"{C}.rollout_is=token", {}, "old_pass", "rollout correction"),
+        (f"{C}.rollout_is=token {C}.rollout_is_batch_normalize=true", {}, "dead_rows old_pass", "over the batch"),
+        (f"{A}.ppo_epochs=2", {}, "old_pass", "later epochs"),
+        ("", {"attention_dropout": 0.1}, "dead_rows old_pass shared_prompts", "attention_dropout=0.1"),
+        ("", {"model_type": "gpt2", "resid_pdrop": 0.1}, EVERYTHING, "resid_pdrop"),
+        ("model_engine=megatron", {}, "lean_head shared_prompts", "FSDP"),
+        ("model_engine=megatron", {"num_experts": 8}, EVERYTHING, "auxiliary loss"),
+        ("", {"model_type": "gemma2"}, "lean_head shared_prompts", "gemma2"),
+        (f"{A}.ulysses_sequence_parallel_size=2", {}, "lean_head shared_prompts", "sequence parallelism"),
+        (f"{M}.lora_rank=8", {}, "", ""),
+        (f"{M}.lora_rank=8 {M}.target_modules=[q_proj,lm_head]", {}, "lean_head shared_prompts", "LoRA"),
+        ("", {"sliding_window": 4096}, "shared_prompts", "sliding window"),
+        (f"+{M}.override_config.attn_implementation=flash_attention_3", {}, "shared_prompts", "flash_attention_3"),
+        (f"{OWN_TEMPERATURE} {M}.use_fused_kernels=true", {}, "", ""),
+    ],
+)
+def test_which_savings_apply(line, model, off, reason):
+    found = savings(line, **model)
+    assert [name for name, reasons in vars(found).items() if reasons] == off.split()
+    assert reason in "\n".join(found.lines())
+
+
+def test_a_loss_that_declares_nothing_keeps_every_row(monkeypatch):
+    monkeypatch.setattr("grpo_plugins.losses.ppo.grpo_traits", {})
+    assert savings("").dead_rows == ["ppo lacks zero_at_zero_advantage"]
+
+
+def test_row_temperatures_under_fused_kernels_need_our_head():
+    line = f"{OWN_TEMPERATURE} {M}.use_fused_kernels=true"
+    assert not savings(f"{line} grpo.skip_dead_work=false").lean_head
+    with pytest.raises(ConfigError, match="use_fused_kernels=false"):
+        savings(line, model_type="gemma2")
