@@ -13,5 +13,6 @@ actor_rollout_ref:
   model:
     path: Qwen/Qwen2.5-1.5B-Instruct
 trainer:
-  total_epochs: 1
+  # One epoch, unless trainer.total_training_steps is set.
+  total_epochs: ${grpo_epochs:${trainer.total_training_steps}}
   test_freq: 20

@@ -10,5 +10,5 @@ actor_rollout_ref:
       lr: 2.0e-4
 trainer:
   total_training_steps: 30
-  total_epochs: 1000
+  total_epochs: ${grpo_epochs:${trainer.total_training_steps}}
   test_freq: 10

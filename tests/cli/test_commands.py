@@ -103,6 +103,20 @@ def test_a_recipe_file_has_the_last_word(tmp_path, setup, header):
     assert bool(launch.method.config.dynamic_sampling) == bool(header)
 
 
+def test_a_key_in_a_recipe_file_counts_even_at_verls_default(cli, setup, tmp_path):
+    (tmp_path / "mine.yaml").write_text("grpo: {kl: k3}\nactor_rollout_ref: {actor: {kl_loss_coef: 0.001}}")
+    status, _, err = cli("check", "mine.yaml", *setup)
+    assert status == 2
+    assert "grpo.options.k3" in err
+
+
+def test_asking_for_steps_lifts_the_tasks_one_epoch(tmp_path, setup):
+    def epochs(*flags):
+        return prepare_launch("grpo", [*setup, "+task=math", *flags], tmp_path).config.trainer.total_epochs
+
+    assert (epochs(), epochs("trainer.total_training_steps=500")) == (1, 500)
+
+
 def test_a_folders_name_stays_text(tmp_path, setup):
     (tmp_path / "mine.yaml").write_text("grpo: {}")
     out = tmp_path / "it's a run, #1 (é) ${x}"

@@ -62,6 +62,7 @@ SKIPPING |= {
 # Name: (our flags, stock verl's flags). Two epochs, so that the second gradient is off-policy and clipped.
 LIKE_VERL = ["grpo.aggregation=token-mean", "grpo.options.ppo.dual_clip=3"]
 VERL_KL = [f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef=0.1"]
+REINFORCE = [f"{CORRECTION}.{flag}" for flag in ("bypass_mode=true", "rollout_is=token", "loss_type=reinforce")]
 MEAN_OF_MEANS = f"{ACTOR}.loss_agg_mode=seq-mean-token-mean"
 AGAINST_STOCK = {
     "grpo": (LIKE_VERL, []),
@@ -82,6 +83,14 @@ AGAINST_STOCK = {
     ),
     "k3": ([*LIKE_VERL, "grpo.kl=k3", "grpo.options.k3.beta=0.1"], VERL_KL),
     "importance_weights": ([*LIKE_VERL, f"{CORRECTION}.rollout_is=token"], [f"{CORRECTION}.rollout_is=token"]),
+    "verls_bypass_loss": (
+        ["grpo.loss=bypass_mode", "grpo.aggregation=token-mean", *REINFORCE],
+        [
+            *REINFORCE,
+            f"{ACTOR}.policy_loss.loss_mode=bypass_mode",
+            f"+{ACTOR}.policy_loss.rollout_correction=${{{CORRECTION}}}",
+        ],
+    ),
     "verl_names": (
         ["grpo.estimator=rloo", "grpo.loss=gspo"],
         ["algorithm.adv_estimator=rloo", f"{ACTOR}.policy_loss.loss_mode=gspo", MEAN_OF_MEANS],
@@ -176,6 +185,9 @@ def main(ranks, folder):
         ]
         for side, flag in (("on", "true"), ("off", "false")):
             run(f"one_live_row/{side}", ["grpo.shapers=[mask_truncated]", f"grpo.skip_dead_work={flag}"], rows=one_row)
+
+        cut_off = [replace(row, response=[5] * BUDGET, mask=None, rollout_log_probs=None) for row in rows]
+        run("all_muted_with_kl", ["grpo.shapers=[mask_truncated]", "grpo.kl=k3"], rows=cut_off)
 
         verl = ["algorithm.adv_estimator=grpo", f"{ACTOR}.ppo_mini_batch_size={PROMPTS}"]
         for (name, (ours, theirs)), epochs in product(AGAINST_STOCK.items(), (1, 2)):

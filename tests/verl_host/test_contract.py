@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 from ray._private import ray_constants, services
-from verl.single_controller.ray import RayWorkerGroup
+from verl.single_controller.base import Worker
 from verl.trainer.ppo.v1 import AgentLoopWorkerTQ, PPOTrainerSync
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
@@ -19,7 +19,8 @@ OVERRIDES = [
     (
         GrpoTrainer,
         PPOTrainerSync,
-        "_build_replay_buffer _init_resource_pool_mgr _init_tokenizer _submit_batch_to_rollout _validate "
+        "_build_replay_buffer _init_resource_pool_mgr _init_tokenizer _init_dataloader "
+        "_submit_batch_to_rollout _validate "
         "_balance_batch _compute_old_log_prob _compute_ref_log_prob _compute_advantage _update_actor",
     ),
     (
@@ -41,7 +42,7 @@ def test_each_private_override_replaces_a_method_that_verl_calls(ours, theirs, n
 
 
 def test_other_private_names(monkeypatch):
-    assert callable(RayWorkerGroup._query_dispatch_info)
+    assert callable(Worker._query_dispatch_info)
     assert get_rollout_class("transformers").__name__ == "WeightSender"
     monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
     assert services.get_node_ip_address() == "127.0.0.1"

@@ -58,6 +58,7 @@ def test_an_empty_mini_batch_still_takes_its_step(results, ranks):
     assert none["gradients"].any(dim=1).tolist() == [False] * 4
     assert none["metrics"]["grpo/tokens_saved_share"] == 1
     assert none["metrics"]["actor/loss"] == 0
+    assert results[ranks]["all_muted_with_kl"]["gradients"].any(dim=1).tolist() == [False]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -65,4 +66,5 @@ def test_an_empty_mini_batch_still_takes_its_step(results, ranks):
 def test_configured_like_verl_we_give_verls_gradient(results, ranks, case):
     ours, stock = (results[ranks][f"{case}/{side}"] for side in ("ours", "stock"))
     assert_same_steps(ours, stock)
-    assert (stock["metrics"]["actor/pg_clipfrac"] > 0) == case.endswith("2")
+    if "bypass" not in case:  # REINFORCE has no clip
+        assert (stock["metrics"]["actor/pg_clipfrac"] > 0) == case.endswith("2")

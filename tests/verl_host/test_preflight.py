@@ -5,6 +5,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
+from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 from support.models import random_model, save_setup
 from support.rig import composed
@@ -116,6 +117,10 @@ def test_settings_that_agree_are_accepted(line):
         ("+machine=cpu +recipe=grpo actor_rollout_ref.model.lora_rank=8", "lora.merge=true"),
         ("+machine=cpu +task=math +recipe=grpo", "data.train_files is not set"),
         ("+machine=cpu +task=math +recipe=grpo data.train_files=[a.parquet]", "no file a.val.parquet"),
+        (f"+recipe=grpo {R}.n=many {R}.temperature=null {A}.ppo_epochs=0", "3 problems"),
+        ("+recipe=dapo reward.reward_model.enable=true", "its own GPUs"),
+        ("+papers=dapo data.max_response_length=2048", "buffer=4096 is more than"),
+        ("+recipe=grpo grpo.loss=bypass_mode", "needs it"),
         # Drop-in names
         ("algorithm.adv_estimator=zscor", "Did you mean zscore"),
         ("algorithm.adv_estimator=dual_anchor", "column 'n_constraints'.*recipe"),
@@ -143,6 +148,17 @@ def test_an_untested_verl_is_refused_by_name(monkeypatch):
         check("+recipe=grpo")
 
 
+def test_a_recipe_may_not_silently_beat_the_users_own_config(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "hydra: {searchpath: [pkg://verl.trainer.config]}\ndefaults: [ppo_trainer, _self_]\n"
+        "actor_rollout_ref: {actor: {use_kl_loss: true}, rollout: {n: 16}}"
+    )
+    with initialize_config_dir(str(tmp_path), version_base=None):
+        with pytest.raises(ConfigError, match=r"(?s)use_kl_loss=True.*rollout.n=16, which the recipe replaces with 8"):
+            preflight(compose("mine", ["+recipe=grpo"], return_hydra_config=True))
+        preflight(compose("mine", ["+recipe=grpo", f"{A}.use_kl_loss=true", f"{R}.n=16"], return_hydra_config=True))
+
+
 def user(text):
     return [{"role": "user", "content": text}]
 
@@ -154,6 +170,7 @@ def constraints(name):
 @pytest.mark.parametrize(
     ("flags", "rows", "message"),
     [
+        ("+recipe=grpo", [{}], "1 rows, fewer than"),
         ("+recipe=ta_grpo", [{}], "no column 'rephrasings'. Add it with"),
         ("+recipe=ta_grpo", [{"rephrasings": []}, {"rephrasings": [user("x"), user("y " * 9)]}], "usable rephrasing"),
         ("+recipe=ta_grpo", [{"rephrasings": [user("y")], "images": ["cat.png"]}], "multimodal"),
@@ -172,4 +189,6 @@ def test_faults_in_the_data(tmp_path, flags, rows, message):
     table = pyarrow.Table.from_pylist([{"prompt": user("x")} | row for row in rows])
     pyarrow.parquet.write_table(table, tmp_path / "data.parquet")
     with pytest.raises(GrpoError, match=message):
-        check(" ".join([flags, *setup, "data.max_prompt_length=8"]))
+        check(
+            " ".join([flags, *setup, "data.max_prompt_length=8", f"data.train_batch_size={1 + ('fewer' in message)}"])
+        )

@@ -4,12 +4,14 @@ import asyncio
 import logging
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 import torch
+from tensordict import TensorDict
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ, AgentLoopWorkerTQ
 
 from grpo_plugins.draws import Draw, Prompt, derive_seed
@@ -38,10 +40,25 @@ class _Sample:
     draw: Draw
     messages: Any
     original_ids: "asyncio.Future[list[int] | None]"
+    seeded: bool
+    requests: int = 0
     reward: float | None = None
 
 
 _SAMPLE: ContextVar[_Sample] = ContextVar("sample")
+
+
+def _with_seeds(generate: Callable, engine: str) -> Callable:
+    """One seed per request. An agent loop reuses its parameters, so a seed among them would repeat in every turn."""
+
+    async def seeded(*args: Any, sampling_params: dict, **kwargs: Any) -> Any:
+        if (sample := _SAMPLE.get(None)) and sample.seeded:
+            seed = derive_seed(sample.draw.seed, sample.requests) if sample.requests else sample.draw.seed
+            sample.requests += 1
+            sampling_params = {SEED_PARAMETERS.get(engine, "seed"): seed} | sampling_params
+        return await generate(*args, sampling_params=sampling_params, **kwargs)
+
+    return seeded
 
 
 class SamplingWorker(AgentLoopWorkerTQ.__ray_actor_class__):
@@ -53,9 +70,7 @@ class SamplingWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         self._fits = prompt_fits(self.config, self.tokenizer, self.tools)
         self._report = RolloutReport()
         self._anchored = self._method.declares("anchored")
-        rollout = self.rollout_config
-        # A seed per request slows vLLM's sampler, so plain runs go without.
-        self._seeded = rollout.full_determinism or rollout.name == "transformers" or bool(self._method.parts.samplers)
+        self.llm_client.generate = _with_seeds(self.llm_client.generate, self.rollout_config.name)
 
     async def take_report(self) -> RolloutReport:
         report, self._report = self._report, RolloutReport()
@@ -70,13 +85,16 @@ class SamplingWorker(AgentLoopWorkerTQ.__ray_actor_class__):
     async def _run_agent_loop(
         self, sampling_params: dict, trajectory: dict, *, session_id: int, grpo_size: int, **row: Any
     ) -> None:
-        position = int(row["grpo_position"]) if "grpo_position" in row else str(row["raw_prompt"])
-        seed = derive_seed(self.rollout_config.seed, int(trajectory["step"]), position)
+        rollout, validating = self.rollout_config, bool(trajectory["validate"])
+        seed = derive_seed(rollout.seed, int(trajectory["step"]), validating, int(row["grpo_position"]))
+        # A seed per request slows vLLM's sampler, so plain runs and validation go without.
+        sampled = bool(self._method.parts.samplers) and not validating
+        seeded = sampled or rollout.full_determinism or rollout.name == "transformers"
         prompt = Prompt(list(row["raw_prompt"]), grpo_size, seed, row, self._fits)
         row = {name: value for name, value in row.items() if name != "rephrasings"}  # too large to store per row
         original_ids = asyncio.get_running_loop().create_future()
-        while draws := self._next_draws(prompt, trajectory["validate"]):
-            samples = [_Sample(draw, row["raw_prompt"], original_ids) for draw in draws]
+        while draws := self._next_draws(prompt, validating):
+            samples = [_Sample(draw, row["raw_prompt"], original_ids, seeded) for draw in draws]
             tasks = [
                 asyncio.create_task(self._sample(sample, sampling_params, trajectory, session_id=number, **row))
                 for number, sample in enumerate(samples, start=len(prompt.results))
@@ -108,8 +126,6 @@ class SamplingWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         draw, params = sample.draw, dict(sampling_params)
         if draw.temperature is not None:
             params["temperature"] = draw.temperature
-        if self._seeded:
-            params[SEED_PARAMETERS.get(self.rollout_config.name, "seed")] = draw.seed
         if draw.messages is not None:
             row["raw_prompt"] = draw.messages
         try:
@@ -173,9 +189,17 @@ class SamplingManager(AgentLoopManagerTQ):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.agent_loop_workers_class = ray.remote(SamplingWorker)
+        self._validation_rows = 0
+
+    def generate_sequences(self, prompts: TensorDict) -> None:
+        if "grpo_position" not in prompts:  # the trainer numbers its own; validation rows may repeat a prompt
+            prompts["grpo_position"] = self._validation_rows + torch.arange(len(prompts))
+            self._validation_rows += len(prompts)
+        super().generate_sequences(prompts)
 
     def take_metrics(self) -> dict[str, float]:
         """The workers' metrics since the last call. Raises, with the cause, if the run cannot go on."""
+        self._validation_rows = 0
         reports = ray.get([worker.take_report.remote() for worker in self.agent_loop_workers])
         draws, failures = 0, Counter[str]()
         values: dict[str, list[float]] = defaultdict(list)

@@ -76,6 +76,7 @@ def register() -> None:
         "grpo_trainer": _trainer,
         "grpo_needs_reference": _needs_reference,
         "grpo_mini_batch": lambda prompts, updates: max(prompts // updates, 1),
+        "grpo_epochs": lambda steps: steps or 1,  # enough for the steps, if they are given
         "grpo_toy": _toy,
         "grpo_val_files": _val_files,
         "grpo_ray_cpus": lambda ranks: 3 * ranks + 3,

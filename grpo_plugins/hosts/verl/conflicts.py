@@ -41,7 +41,7 @@ UNUSABLE_ESTIMATORS = {"gae", "gdpo", "remax", "optimal_token_baseline", "tir_op
 
 
 class Conflicts:
-    """`typed` holds the keys that were given on the command line."""
+    """`typed` holds the keys that were given on the command line or in the user's recipe file."""
 
     def __init__(self, config: DictConfig, method: Method, typed: Collection[str] = ()) -> None:
         self.config, self.method, self.typed = config, method, typed
@@ -150,6 +150,11 @@ class Conflicts:
             fix = "Use grpo.dynamic_sampling.max_rounds."
             yield from self._expect(f"{key}.max_num_gen_batches", [dynamic.max_rounds], fix)
             yield from self._expect("data.gen_batch_size", [None, 1], fix)
+            if self.config.reward.reward_model.enable:
+                fix = (
+                    "grpo.dynamic_sampling needs each reward as it is sampled, so the reward model needs its own GPUs."
+                )
+                yield from self._expect("reward.reward_model.enable_resource_pool", [True], fix)
         if "overlong" in self.grpo.shapers:
             fix = "The penalty would apply twice. Use grpo.options.overlong."
             yield from self._expect("reward.reward_kwargs.overlong_buffer_cfg.enable", [None, False], fix)
@@ -174,7 +179,11 @@ class Conflicts:
             )
 
     def _correction(self) -> Iterator[str]:
-        if get(self.config, f"{CORRECTION}.bypass_mode") and self.grpo.loss != "bypass_mode":
+        if self.grpo.loss == "bypass_mode":
+            yield from self._expect(f"{CORRECTION}.bypass_mode", [True], "grpo.loss=bypass_mode needs it.")
+            allowed = [None, get(self.config, CORRECTION)]
+            yield from self._expect(f"{ACTOR}.policy_loss.rollout_correction", allowed, f"Use {CORRECTION} alone.")
+        elif get(self.config, f"{CORRECTION}.bypass_mode"):
             fix = "In bypass mode only grpo.loss=bypass_mode applies it."
             yield from self._expect(f"{CORRECTION}.rollout_is", [None], fix)
             yield from self._expect(f"{CORRECTION}.rollout_rs", [None], fix)
@@ -192,7 +201,7 @@ class Conflicts:
         rollout = self.config.actor_rollout_ref.rollout
         if rollout.temperature <= 0:
             yield f"{ROLLOUT}.temperature={rollout.temperature} makes a group's responses equal. It must be above 0."
-        if rollout.n < 1 or (rollout.n * self.method.group_factor < 2 and self.grpo.estimator in ("zscore", "dr_grpo")):
+        if rollout.n * self.method.group_factor < 2 and self.grpo.estimator in ("zscore", "dr_grpo"):
             yield f"{ROLLOUT}.n={rollout.n} leaves nothing to compare with, so every advantage is 0. Use 2 or more."
         if self.method.declares("own_temperature"):
             fix = "Each row is sampled and scored at the temperature that grpo.samplers gives it."

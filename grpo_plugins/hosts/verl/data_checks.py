@@ -40,6 +40,8 @@ def data_problems(config: DictConfig, method: Method) -> list[str]:
     train = _local_files(config, "train_files", problems)
     files = train + _local_files(config, "val_files", problems)
     try:
+        if train and not problems and all(path.endswith(".parquet") for path in train):
+            _check_row_count(config, train)
         if get(config, "reward.custom_reward_function.name") == "constraint_score":
             for path in files:
                 _check_constraints(path)
@@ -80,6 +82,20 @@ def _rows(path: str, columns: list[str], optional: Sequence[str] = ()) -> Iterat
             yield from batch.to_pylist()
     except pa.ArrowException as error:
         raise DataError(f"Cannot read {path}: {error}") from None
+
+
+def _check_row_count(config: DictConfig, files: list[str]) -> None:
+    named = config.data.train_files
+    if len(files) < (1 if isinstance(named, str) else len(named)):  # some are elsewhere
+        return
+    try:
+        rows = sum(pyarrow.parquet.read_metadata(path).num_rows for path in files)
+    except pa.ArrowException as error:
+        raise DataError(f"Cannot read {', '.join(files)}: {error}") from None
+    if rows < config.data.train_batch_size:
+        raise DataError(
+            f"The training data has {rows} rows, fewer than data.train_batch_size={config.data.train_batch_size}."
+        )
 
 
 def _check_constraints(path: str) -> None:

@@ -23,6 +23,7 @@ from grpo_plugins.errors import ConfigError, GrpoError, suggest
 from grpo_plugins.hosts.verl.preflight import preflight
 from grpo_plugins.hosts.verl.savings import Savings, find_savings
 from grpo_plugins.hosts.verl.settings import MODEL, get, method_of
+from grpo_plugins.hosts.verl.user_settings import OWN_RECIPE
 from grpo_plugins.method import Method
 
 GROUPS = ("machine", "task")
@@ -102,10 +103,10 @@ def _select_recipe(recipe: str, out: Path) -> list[str]:
     content.defaults = [*({f"/{group}": name} for group, name in (p.split("/") for p in parents)), "_self_"]
     text = "# @package _global_\n" + OmegaConf.to_yaml(content)
     name = f"{re.sub(r'[^A-Za-z0-9_]', '_', path.stem)}_{derive_seed(text) % 16**8:08x}"
-    copy = out / "recipes" / "own_recipe" / f"{name}.yaml"
+    copy = out / "recipes" / OWN_RECIPE / f"{name}.yaml"
     copy.parent.mkdir(parents=True, exist_ok=True)
     copy.write_text(text, encoding="utf-8")
-    return [f"hydra.searchpath=[{_quoted(f'file://{copy.parents[1]}')}]", f"+own_recipe={name}"]
+    return [f"hydra.searchpath=[{_quoted(f'file://{copy.parents[1]}')}]", f"+{OWN_RECIPE}={name}"]
 
 
 def _quoted(path: Path | str) -> str:

@@ -116,6 +116,6 @@ def laid_out(
 
 def _filler(stored: StoredRows, example: Tensor, fields: list[str], eos_token_id: int) -> dict:
     filler, _ = construct_minimal_padding_template(stored.fetch(*fields, rows=example)[0], {}, eos_token_id)
-    filler |= {name: torch.zeros(1) for name in TOKEN_FIELDS if name in filler}
+    filler |= {name: torch.zeros(1) for name in TOKEN_FIELDS}
     filler |= {"grpo_weight": torch.tensor(0.0), "grpo_temperature": torch.tensor(1.0, dtype=torch.float64)}
     return {name: filler[name] for name in fields if name in filler}

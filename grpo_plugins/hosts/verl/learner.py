@@ -39,7 +39,9 @@ class PlannedLearner(PPOTrainer):
     _non_finite_steps = 0
 
     def send_loss(self) -> None:
-        self._ranks = max(self.actor_rollout_wg._query_dispatch_info("actor")) + 1
+        self._ranks = dict.fromkeys(("actor", "rollout"), max(self.actor_rollout_wg._query_dispatch_info("actor")) + 1)
+        if self.use_reference_policy and not self.ref_in_actor:  # it may be split differently
+            self._ranks["ref"] = max(self.ref_policy_wg._query_dispatch_info("ref")) + 1
         self.actor_rollout_wg.set_loss_fn(MethodLoss(self.config, self.method))
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
@@ -136,7 +138,7 @@ class PlannedLearner(PPOTrainer):
             fields += ("grpo_temperature",)
         share_prompts = not self.savings.shared_prompts
         group = self.config.actor_rollout_ref.rollout.n if share_prompts else 1
-        limits = Limits.of(self.config, role, self._ranks, group)
+        limits = Limits.of(self.config, role, self._ranks[role], group)
         self._tokens_run += sum(int(self._stored.sequence_lengths[rows].sum()) for rows in parts)
         names = list(dict.fromkeys([*(MODEL_FIELDS if self.savings.lean_head else LEAN_FIELDS), *fields]))
         with laid_out(self._stored, parts, limits, names, self.end_tokens[0]) as (batch, shares):

@@ -1,9 +1,10 @@
 """The loss that verl's engines call on each micro-batch."""
 
+import copy
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from tensordict import TensorDict
 from torch import Tensor
 from verl.trainer.ppo.core_algos import get_policy_loss_fn, kl_penalty
@@ -22,7 +23,12 @@ TOKEN_SUMS = "actor/token_sum/"
 
 class MethodLoss:
     def __init__(self, config: DictConfig, method: Method) -> None:
-        self.actor = omega_conf_to_dataclass(config.actor_rollout_ref.actor)
+        actor = copy.deepcopy(config).actor_rollout_ref.actor
+        if method.config.loss == "bypass_mode":  # verl's loss reads its settings there, and V1 does not copy them
+            OmegaConf.update(
+                actor, "policy_loss.rollout_correction", config.algorithm.rollout_correction, force_add=True
+            )
+        self.actor = omega_conf_to_dataclass(actor)
         self.verl_kl = uses_verl_kl(config, method)
         # Each worker builds the method from its own installed plugins; no function is pickled.
         self._recipe = (method.config, method.response_budget)

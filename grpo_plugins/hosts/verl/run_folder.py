@@ -82,5 +82,5 @@ def resume_problems(config: DictConfig, method: Method) -> list[str]:
         return []
     return [
         f"{config.run_dir} holds a run of another method ({', '.join(changes)}). Choose another folder; to start "
-        "from its weights, add trainer.resume_mode=resume_path trainer.resume_from_path=<checkpoint>."
+        "from its weights, set actor_rollout_ref.model.path to its actor/huggingface folder."
     ]

@@ -23,6 +23,8 @@ ENVIRONMENT = {
 def prepare_local_ray() -> None:
     """Call in the process that is about to run `ray.init` with a `cpu` or `gpu` machine's settings."""
     os.environ.update(ENVIRONMENT)
+    if os.getenv("VERL_PLATFORM") == "cpu":
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would refuse more logical GPUs than it lists
     ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the switch on import
 
     scratch = Path(tempfile.mkdtemp(prefix="grpo-plugins-"))
