@@ -49,8 +49,9 @@ def supervised(command: Sequence[str], log: IO[bytes]) -> Iterator[subprocess.Po
         process.kill()
         process.wait()
         _end_marked(run_id)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    # Not reached after an interruption: the command is about to exit, and a second Ctrl-C should not disturb that.
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 def _end_marked(run_id: str) -> None:

@@ -1,6 +1,7 @@
 """The progress line and the closing summary, read from a run's metrics file."""
 
 import json
+import math
 import sys
 from collections import Counter
 from datetime import timedelta
@@ -72,10 +73,11 @@ class Progress:
         steps = [record for record in self._records if "grpo/last_step" in record["data"]]
         elapsed = timedelta(seconds=round(seconds))
         lines = [f"Finished step {steps[-1]['step']} in {elapsed}." if steps else "No steps were left to train."]
-        scores = [found for record in self._records if (found := _held_out(record))]
-        for name in scores[-1] if scores else ():
-            first = f"{scores[0][name]:.3f} -> " if len(scores) > 1 and name in scores[0] else ""
-            lines.append(f"  held-out {name}: {first}{scores[-1][name]:.3f}")
+        tested = [record for record in self._records if _held_out(record)]
+        ends = tested[:1] + tested[1:][-1:]
+        for name in _held_out(tested[-1]) if tested else ():
+            scores = " -> ".join(f"{_held_out(record).get(name, math.nan):.3f}" for record in ends)
+            lines.append(f"  held-out {name}: {scores} (step {' to '.join(str(record['step']) for record in ends)})")
         if config.hydra.runtime.choices.get("task") == "toy_math" and isinstance(config.data.val_files, str):
             answers = pyarrow.parquet.read_table(config.data.val_files)["reward_model"].to_pylist()
             best = Counter(answer["ground_truth"] for answer in answers).most_common(1)[0][1]

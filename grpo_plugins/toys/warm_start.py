@@ -66,7 +66,12 @@ def build_model(task: ToyTask, folder: Path) -> None:
             disable_tqdm=True,
             remove_unused_columns=False,
         )
-        Trainer(model, arguments, data_collator=collate, train_dataset=examples).train()
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # on matrices this small, more threads only wait for each other
+        try:
+            Trainer(model, arguments, data_collator=collate, train_dataset=examples).train()
+        finally:
+            torch.set_num_threads(threads)
         with contextlib.redirect_stderr(quiet):
             model.save_pretrained(folder)
 

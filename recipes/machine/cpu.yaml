@@ -6,12 +6,6 @@ hydra:
     env_set:
       VERL_PLATFORM: cpu
       TQ_NUM_THREADS: "1"
-ray_kwargs:
-  ray_init:
-    runtime_env:
-      env_vars:
-        # Ray would give each worker one thread.
-        OMP_NUM_THREADS: ${oc.env:OMP_NUM_THREADS,${grpo_threads:${trainer.n_gpus_per_node}}}
 actor_rollout_ref:
   model:
     enable_gradient_checkpointing: false

@@ -107,7 +107,7 @@ def main():
 
     model_type, shape, heads = SHAPES[options.machine]
     on_gpu = options.machine == "gpu"
-    shrink, budgets = (1, [16384, 24576]) if on_gpu else (8, [1024])
+    shrink, budgets = (1, [16384]) if on_gpu else (8, [1024])
     budgets = options.tokens or budgets
     rows = workload(shape["vocab_size"], shrink, options.groups, options.tied, options.prompt_length, options.seed)
     untied = [replace(row, reward=float(row.draw % 2)) for row in rows]

@@ -77,7 +77,8 @@ def test_all_wrong_mixed_and_all_right_groups_occur(demo):
 def test_it_is_abc_with_four_updates_on_the_actors_weights(demo):
     steps = demo.steps()
     assert {step["grpo/optimizer_steps"] for step in steps} == {4}
-    assert all(any(step[f"grpo/clip_q{quadrant}"] for step in steps) for quadrant in (1, 2, 3, 4))
+    assert all(step["actor/ppo_kl"] != 0 for step in steps[:10])  # later updates are off-policy
+    assert all(0 <= step[f"grpo/clip_q{quadrant}"] < 0.5 for step in steps for quadrant in (1, 2, 3, 4))
     assert max(step["training/rollout_probs_diff_mean"] for step in steps[:10]) < 1e-4
 
 

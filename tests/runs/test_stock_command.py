@@ -1,5 +1,7 @@
 """verl's own command, with our names and no help from `train`."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -43,7 +45,8 @@ def test_a_recipe_added_to_an_ordinary_script_with_the_users_own_loop_and_reward
         *SAVE_FIRST_STEP,
     ]
     flags = ["trainer.logger=[file]", "trainer.total_training_steps=2", "+recipe=abc_grpo"]
-    step = run([*VERL, *TOY, *ORDINARY, *own, *flags], tmp_path).ok().steps(FILE_LOG)[1]
+    env = environment(TEST_HOME=str(Path.home()))
+    step = run([*VERL, *TOY, *ORDINARY, *own, *flags], tmp_path, env).ok().steps(FILE_LOG)[1]
     assert (step["grpo/optimizer_steps"], step["grpo/failed_rows"], step["grpo/unscored_rows"]) == (4, 16, 16)
     assert step["actor/kl_loss"] > 0
     assert "grpo/clip_q4" in step

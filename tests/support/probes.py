@@ -1,6 +1,7 @@
 """A user's own code, plugged into real runs through verl's ordinary settings."""
 
 import copy
+import os
 from pathlib import Path
 
 import torch
@@ -22,7 +23,10 @@ class SaveFirstStep(CheckpointCallback):
             return
         keys = sorted(tq.kv_list("train")["train"])
         data = tq.kv_batch_get(keys, "train", [*FIELDS.split(), "extra_info", "grpo_wording", "grpo_temperature"])
-        columns = {name: list(values.unbind() if torch.is_tensor(values) else values) for name, values in data.items()}
+        columns = {
+            name: list(data[name]) if name in ("uid", "extra_info") else values.unbind()
+            for name, values in data.items()
+        }
         rows = [
             {"key": key} | {name: v[n].clone() if torch.is_tensor(v[n]) else v[n] for name, v in columns.items()}
             for n, key in enumerate(keys)
@@ -57,6 +61,7 @@ class UnevenEpisodes(SingleTurnAgentLoop):
 
 
 def first_draw_wins(data_source, solution_str, ground_truth, extra_info, **_):
+    assert os.environ["HOME"] == os.environ["TEST_HOME"]  # where a worker finds the user's models and data
     return None if extra_info["draw"] == 2 else float(extra_info["draw"] == 0)
 
 
@@ -66,7 +71,7 @@ def second_answer(data_source, solution_str, ground_truth, **_):
 
 def until_told(data_source, solution_str, ground_truth, marker, **_):
     """The task's reward until the run has logged two steps, and then 0 for everything."""
-    done = Path(marker).read_text().count("grad_norm") >= 2
+    done = Path(marker).exists() and Path(marker).read_text().count("grad_norm") >= 2
     return 0.0 if done else score(data_source, solution_str, ground_truth)
 
 

@@ -50,7 +50,7 @@ def started(*overrides, rollout=False):
     select_platform()
     config = composed(*overrides)
     OmegaConf.resolve(config)
-    prepare_local_ray()
+    prepare_local_ray(config.trainer.n_gpus_per_node)
     ray.init(**OmegaConf.to_container(config.ray_kwargs.ray_init), log_to_driver=False)
     try:
         config.transfer_queue.enable = True

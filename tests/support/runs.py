@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -59,7 +60,9 @@ def run(command, folder, env=None, each_second=None, timeout=600):
     result, deadline = Run(folder), time.monotonic() + timeout
     out, err = folder / "stdout.txt", folder / "stderr.txt"
     with out.open("w") as stdout, err.open("w") as stderr:
-        process = psutil.Popen(command, cwd=folder, env=env or environment(), stdout=stdout, stderr=stderr)
+        process = psutil.Popen(
+            command, cwd=folder, env=env or environment(), stdout=stdout, stderr=stderr, preexec_fn=_as_in_a_terminal
+        )
         try:
             while process.poll() is None:
                 assert time.monotonic() < deadline, f"Timed out: {command}"
@@ -74,6 +77,10 @@ def run(command, folder, env=None, each_second=None, timeout=600):
                 process.wait(30)
     result.status, result.stdout, result.stderr = process.returncode, out.read_text(), err.read_text()
     return result
+
+
+def _as_in_a_terminal():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
 
 
 def _observe(root, result):

@@ -12,7 +12,7 @@ def test_every_turn_of_an_episode_has_its_own_repeatable_seed(engine, parameter)
         return sampling_params[parameter]
 
     async def episode(seed):
-        _SAMPLE.set(_Sample(Draw(seed=seed), [], None, seeded=True))
+        _SAMPLE.set(_Sample(Draw(seed=seed), [], "loop", None, seeded=True))
         shared = {"temperature": 1.0}
         return [await _with_seeds(echo, engine)("id", sampling_params=shared) for _ in range(3)]
 

@@ -39,6 +39,7 @@ class RolloutReport:
 class _Sample:
     draw: Draw
     messages: Any
+    loop_name: str
     original_ids: "asyncio.Future[list[int] | None]"
     seeded: bool
     requests: int = 0
@@ -94,7 +95,7 @@ class SamplingWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         row = {name: value for name, value in row.items() if name != "rephrasings"}  # too large to store per row
         original_ids = asyncio.get_running_loop().create_future()
         while draws := self._next_draws(prompt, validating):
-            samples = [_Sample(draw, row["raw_prompt"], original_ids, seeded) for draw in draws]
+            samples = [_Sample(draw, row["raw_prompt"], row["agent_name"], original_ids, seeded) for draw in draws]
             tasks = [
                 asyncio.create_task(self._sample(sample, sampling_params, trajectory, session_id=number, **row))
                 for number, sample in enumerate(samples, start=len(prompt.results))
@@ -144,7 +145,7 @@ class SamplingWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         if not outputs:
             raise RuntimeError("The agent loop returned no output.")
         if not validate and self._method.parts.samplers:
-            await self._anchor(sample, outputs, row["agent_name"])
+            await self._anchor(sample, outputs)
             if self._anchored:
                 row["raw_prompt"] = sample.messages
 
@@ -167,10 +168,10 @@ class SamplingWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         await super()._agent_loop_postprocess(outputs, validate, **row)
         sample.reward = reward
 
-    async def _anchor(self, sample: _Sample, outputs: list[Any], loop_name: str) -> None:
+    async def _anchor(self, sample: _Sample, outputs: list[Any]) -> None:
         """Under an anchor, swap in the original prompt's tokens, as this same agent loop built them for a sibling."""
         if self._anchored and len(outputs) > 1:
-            raise ConfigError(f"The agent loop {loop_name} returns several outputs, which cannot be anchored.")
+            raise ConfigError(f"The agent loop {sample.loop_name} returns several outputs, which cannot be anchored.")
         if self._anchored and outputs[0].multi_modal_data:
             raise ConfigError("Multimodal prompts cannot be anchored.")
         if not sample.draw.wording:

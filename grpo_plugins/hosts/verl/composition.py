@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import psutil
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.plugins import Plugins
 from hydra.experimental.callback import Callback
@@ -37,7 +36,7 @@ class BeforeRay(Callback):
             select_platform()
             preflight(config)
             if os.getenv("GRPO_PLUGINS_LOCAL_RAY"):
-                prepare_local_ray()
+                prepare_local_ray(config.trainer.n_gpus_per_node)
         except Exception as error:
             cause = error if isinstance(error, GrpoError) else f"{type(error).__name__}: {error}"
             print(f"error: {cause}", file=sys.stderr)
@@ -80,7 +79,6 @@ def register() -> None:
         "grpo_toy": _toy,
         "grpo_val_files": _val_files,
         "grpo_ray_cpus": lambda ranks: 3 * ranks + 3,
-        "grpo_threads": lambda ranks: str(max((psutil.cpu_count(logical=False) or 1) // ranks, 1)),
         "grpo_token_budget": lambda least, *lengths: max(least, sum(lengths)),
     }
     for name, resolver in resolvers.items():

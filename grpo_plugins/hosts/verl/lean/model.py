@@ -34,7 +34,11 @@ class LeanPass:
             packed = SharedPrompts(tokens, self._offsets.tolist(), lengths.tolist())
             tokens, positions, self.segments = tokens[packed.source], positions[packed.source], packed.segments
             self.head_rows = packed.first_response_token + trained
-        self.inputs = {"input_ids": tokens[None], "position_ids": positions[None], "grpo_pass": self}
+        self._tokens, self._positions = tokens[None], positions[None]
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return {"input_ids": self._tokens, "position_ids": self._positions, "grpo_pass": self}
 
     def per_sequence(self, values: Tensor) -> Tensor:
         """In the layout that verl expects: jagged over whole sequences. Prompt and masked positions hold 0."""

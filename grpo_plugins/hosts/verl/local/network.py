@@ -8,7 +8,9 @@ import site
 import tempfile
 from pathlib import Path
 
+import psutil
 from ray._private import ray_constants
+from ray._private.utils import get_num_cpus
 
 ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for using 127.0.0.1 as the node's address
@@ -20,11 +22,13 @@ ENVIRONMENT = {
 }
 
 
-def prepare_local_ray() -> None:
+def prepare_local_ray(ranks: int) -> None:
     """Call in the process that is about to run `ray.init` with a `cpu` or `gpu` machine's settings."""
     os.environ.update(ENVIRONMENT)
     if os.getenv("VERL_PLATFORM") == "cpu":
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would refuse more logical GPUs than it lists
+        cores = min(psutil.cpu_count(logical=False) or 1, int(get_num_cpus()))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // ranks, 1)))  # Ray would give each worker one
     ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the switch on import
 
     scratch = Path(tempfile.mkdtemp(prefix="grpo-plugins-"))
