@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from support.models import random_model
 from tensordict import TensorDict
 
@@ -55,7 +56,9 @@ def lean(model, rows, share_prompts, **head):
 
 def gradient(model, outputs):
     upstream = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(0)).to(outputs.device)
-    parts = torch.autograd.grad((outputs * upstream).sum(), list(model.parameters()), materialize_grads=True)
+    parts = torch.autograd.grad(
+        (outputs * upstream).sum(), [p for p in model.parameters() if p.requires_grad], materialize_grads=True
+    )
     return torch.cat([part.flatten() for part in parts])
 
 
@@ -83,6 +86,16 @@ def test_chunks_checkpointing_and_recomputed_logits_change_nothing(monkeypatch, 
     accept_lean_passes(model)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert error(gradient(model, lean(model, rows, True, frugal=frugal)), expected) < 1e-5
+
+
+def test_through_a_lora_wrapper():
+    model, rows = random_model(), make_rows()
+    accept_lean_passes(model)
+    model = get_peft_model(
+        model, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    )
+    expected = gradient(model, row_by_row(model, rows))
+    assert error(gradient(model, lean(model, rows, True)), expected) < 1e-5
 
 
 def test_each_distinct_prompt_is_run_once():
