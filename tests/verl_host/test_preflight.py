@@ -1,6 +1,7 @@
 """What is refused before Ray starts, on verl's real config."""
 
 import json
+import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -157,6 +158,12 @@ def test_a_recipe_may_not_silently_beat_the_users_own_config(tmp_path):
         with pytest.raises(ConfigError, match=r"(?s)use_kl_loss=True.*rollout.n=16, which the recipe replaces with 8"):
             preflight(compose("mine", ["+recipe=grpo"], return_hydra_config=True))
         preflight(compose("mine", ["+recipe=grpo", f"{A}.use_kl_loss=true", f"{R}.n=16"], return_hydra_config=True))
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    with pytest.raises(GrpoError, match=r"grpo-plugins\[math\]"):
+        check("+task=math +recipe=grpo data.train_files=on_the_cluster.parquet")
 
 
 def user(text):

@@ -11,8 +11,11 @@ from omegaconf import DictConfig
 
 from grpo_plugins.draws import Messages, Prompt
 from grpo_plugins.errors import DataError, GrpoError
+from grpo_plugins.extras import require_extra
 from grpo_plugins.hosts.verl.settings import MODEL, get
 from grpo_plugins.method import Method
+
+OUR_REWARDS = "pkg://grpo_plugins.rewards.scores"
 
 
 def prompt_fits(config: DictConfig, tokenizer: Any, tools: Sequence[Any] = ()) -> Callable[[Messages], bool]:
@@ -42,7 +45,10 @@ def data_problems(config: DictConfig, method: Method) -> list[str]:
     try:
         if train and not problems and all(path.endswith(".parquet") for path in train):
             _check_row_count(config, train)
-        if get(config, "reward.custom_reward_function.name") == "constraint_score":
+        reward = [get(config, f"reward.custom_reward_function.{key}") for key in ("path", "name")]
+        if reward == [OUR_REWARDS, "math_score"]:
+            require_extra("math", "math_verify")
+        if reward == [OUR_REWARDS, "constraint_score"]:
             for path in files:
                 _check_constraints(path)
         if train and method.parts.samplers:

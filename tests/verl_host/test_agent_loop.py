@@ -1,0 +1,48 @@
+import asyncio
+
+import pytest
+from verl.experimental.agent_loop import AgentLoopOutput
+
+from grpo_plugins import ConfigError, Draw
+from grpo_plugins.hosts.verl.agent_loop import _SAMPLE, RolloutReport, SamplingWorker, _Sample, _with_seeds
+
+
+@pytest.mark.parametrize(("engine", "parameter"), [("vllm", "seed"), ("sglang", "sampling_seed")])
+def test_every_turn_of_an_episode_has_its_own_repeatable_seed(engine, parameter):
+    async def echo(request_id, sampling_params):
+        return sampling_params[parameter]
+
+    async def episode(seed):
+        _SAMPLE.set(_Sample(Draw(seed=seed), [], "loop", None, seeded=True))
+        shared = {"temperature": 1.0}
+        return [await _with_seeds(echo, engine)("id", sampling_params=shared) for _ in range(3)]
+
+    first, again, other = (asyncio.run(episode(seed)) for seed in (1, 1, 2))
+    assert first == again
+    assert len({*first, *other}) == 6
+
+
+def prompt_trained_on(anchored, outputs=1, **output):
+    """A response to a rewording with the tokens [7, 8], after a sibling showed that the original's are [5]."""
+    worker = SamplingWorker.__new__(SamplingWorker)
+    worker._anchored, worker._report = anchored, RolloutReport()
+    result = AgentLoopOutput(prompt_ids=[7, 8], response_ids=[9], response_mask=[1], metrics={}, **output)
+
+    async def run():
+        original = asyncio.get_running_loop().create_future()
+        original.set_result([5])
+        await worker._anchor(_Sample(Draw(wording=1), [], "my_loop", original, True), [result] * outputs)
+
+    asyncio.run(run())
+    return result.prompt_ids
+
+
+def test_without_the_anchor_a_row_keeps_its_own_wording():
+    assert (prompt_trained_on(anchored=True), prompt_trained_on(anchored=False, outputs=2)) == ([5], [7, 8])
+
+
+def test_what_cannot_be_anchored_is_refused_by_name():
+    with pytest.raises(ConfigError, match="my_loop returns several outputs"):
+        prompt_trained_on(anchored=True, outputs=2)
+    with pytest.raises(ConfigError, match="Multimodal"):
+        prompt_trained_on(anchored=True, multi_modal_data={"images": ["cat.png"]})
