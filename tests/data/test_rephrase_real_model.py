@@ -14,7 +14,7 @@ from grpo_plugins.data.settings import RephraseSettings
 pytestmark = pytest.mark.slow
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COMMAND = [sys.executable, "-c", "import typer, grpo_plugins.cli.rephrase as cli; typer.run(cli.rephrase)"]
+COMMAND = [sys.executable, "-m", "grpo_plugins", "rephrase"]
 REQUESTS = ["Describe a harbour.", "Why is the sky blue?", "Name a large animal.", "How do bees make honey?"]
 
 

@@ -129,7 +129,8 @@ def start_recording(worker):
     engine = worker.engine
     parameters = list(engine.module.parameters())
     if not hasattr(worker, "first_weights"):
-        worker.first_weights = [parameter.detach().clone() for parameter in parameters]
+        # Away from the reference model, so that a KL term has a gradient from the first step.
+        worker.first_weights = [1.1 * parameter.detach() for parameter in parameters]
         engine.optimizer.register_step_pre_hook(
             lambda *_: worker.gradients.append(torch.cat([p.grad.full_tensor().flatten() for p in parameters]))
         )

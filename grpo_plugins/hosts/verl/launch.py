@@ -50,7 +50,7 @@ def prepare_launch(recipe: str, overrides: Sequence[str], out: Path) -> Launch:
     inherited = alone.hydra.runtime.choices
     if not inherited.get("machine"):
         chosen.setdefault("machine", "gpu" if torch.cuda.is_available() else "cpu")
-    flags = [f"run_dir={_quoted(out)}", *flags]
+    flags = [f"run_dir={_quoted(out)}", f"hydra.run.dir={_quoted(out / 'hydra')}", *flags]
     if alone.trainer.default_local_dir.startswith("checkpoints/verl_examples/"):
         flags.insert(1, f"trainer.default_local_dir={_quoted(out / 'checkpoints')}")
 
