@@ -49,6 +49,11 @@ class _Sample:
 _SAMPLE: ContextVar[_Sample] = ContextVar("sample")
 
 
+def _cause(error: Exception) -> Any:
+    """The original exception, if it was raised in another Ray actor."""
+    return error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+
+
 def _with_seeds(generate: Callable, engine: str) -> Callable:
     """One seed per request. An agent loop reuses its parameters, so a seed among them would repeat in every turn."""
 
@@ -132,10 +137,10 @@ class SamplingWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         try:
             await super()._run_agent_loop(params, trajectory, **row)
         except GrpoError as error:
-            self._report.fatal = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+            self._report.fatal = _cause(error)
         except Exception as error:
             logger.exception("A sample failed")
-            cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+            cause = _cause(error)
             self._report.failures[f"{type(cause).__name__}: {cause}"[:500]] += 1
         self._report.draws += 1
 

@@ -10,10 +10,8 @@ from grpo_plugins.hosts.verl.settings import ACTOR, MODEL, ROLLOUT, get, uses_lo
 def local_problems(config: DictConfig) -> list[str]:
     if get(config, f"{ROLLOUT}.name") != ROLLOUT_NAME:
         return []
-    required = {f"{ROLLOUT}.{kind}_parallel_size": 1 for kind in ("tensor_model", "data", "pipeline_model")}
-    problems = [
-        f"The transformers rollout needs {key}=1." for key, value in required.items() if get(config, key) != value
-    ]
+    sizes = [f"{ROLLOUT}.{kind}_parallel_size" for kind in ("tensor_model", "data", "pipeline_model")]
+    problems = [f"The transformers rollout needs {key}=1." for key in sizes if get(config, key) != 1]
     if uses_lora(config) and not get(config, f"{MODEL}.lora.merge"):
         problems.append(f"The transformers rollout takes merged weights only. Set {MODEL}.lora.merge=true.")
     if get(config, "trainer.v1.trainer_mode") in ("colocate_async", "separate_async"):
