@@ -1,4 +1,4 @@
-"""Makes a release's stored files: prepared data, a rephrase journal, and a run folder with a checkpoint.
+"""Makes a release's stored files: prepared data, a rephrase journal, a run folder, its evaluation and a sweep.
 
 PYTHONPATH=CHECKOUT_OF_THE_RELEASE:tests python tests/compatibility/make_files.py tests/compatibility/VERSION
 """
@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from support.models import random_model
-from support.stored import PLACEHOLDER, REPHRASE, RUN, rewording_server
+from support.stored import EVAL, PLACEHOLDER, REPHRASE, RUN, SWEEP, rewording_server
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -43,11 +43,14 @@ def make(folder):
     with rewording_server("First") as server:
         command(*REPHRASE, "--endpoint", server.url, "--n", "1")
     command("train", *RUN, "--out", "run", "trainer.total_training_steps=3")
+    command(*EVAL, "--out", "evaluation")
+    command(*SWEEP, "trainer.total_training_steps=3")
 
 
 def forget_paths(folder):
     """Ray's log, and the paths in text files, describe only the machine that made them."""
-    (folder / "run/verl.log").unlink()
+    for file in [*folder.rglob("verl.log"), *folder.rglob("*.html")]:
+        file.unlink()
     release = Path(grpo_plugins.__file__).parents[1]
     paths = {folder: PLACEHOLDER, release: "/grpo-plugins", sys.prefix: "/venv"}
     for file in [*folder.rglob("*.yaml"), *folder.rglob("*.json")]:

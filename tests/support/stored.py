@@ -20,6 +20,9 @@ RUN = [
     "data.max_prompt_length=32",
     "data.max_response_length=2",
 ]
+# Stored since 0.3.0. The sweep's one run is asynchronous, so its checkpoint holds prompts that were in flight.
+SWEEP = ["sweep", "grpo", *RUN[1:], "grpo.trainer=colocate_async", "--seeds", "1", "--out", "sweep"]
+EVAL = ["eval", "run", "--data", "questions.csv", "--n", "4"]
 
 
 @contextmanager

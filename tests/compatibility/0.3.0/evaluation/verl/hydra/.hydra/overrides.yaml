@@ -1,0 +1,6 @@
+- +machine=cpu
+- +task=math
+- +own_recipe=eval_bfc33b14
+- run_dir=/project/evaluation/verl
+- trainer.default_local_dir=/project/evaluation/verl/checkpoints
+- run_dir=null

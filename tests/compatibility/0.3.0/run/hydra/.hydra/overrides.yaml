@@ -1,0 +1,14 @@
+- +machine=cpu
+- +task=math
+- +recipe=adaptive_grpo
+- run_dir=/project/run
+- trainer.default_local_dir=/project/run/checkpoints
+- actor_rollout_ref.model.path=model
+- actor_rollout_ref.actor.optim.lr=1e-2
+- actor_rollout_ref.rollout.val_kwargs.n=4
+- actor_rollout_ref.rollout.val_kwargs.temperature=1.0
+- data.train_files=train.parquet
+- data.train_batch_size=8
+- data.max_prompt_length=32
+- data.max_response_length=2
+- trainer.total_training_steps=3
