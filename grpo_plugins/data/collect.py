@@ -10,9 +10,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from grpo_plugins.data.backends import Backend, Reply, Request, RequestRefused
 from grpo_plugins.data.journal import Journal
 from grpo_plugins.data.questions import Question
+from grpo_plugins.data.records import Tally
 from grpo_plugins.data.screening import Rejection, screen
 from grpo_plugins.data.settings import RephraseSettings
-from grpo_plugins.data.tally import Tally
 from grpo_plugins.data.wording import request_messages, unwrap
 from grpo_plugins.errors import GrpoError
 

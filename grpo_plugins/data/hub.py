@@ -9,8 +9,7 @@ from typing import Any
 import datasets
 
 from grpo_plugins.data.columns import Column, names_to_read
-from grpo_plugins.data.limits import MAX_ROWS, check_size
-from grpo_plugins.data.records import Record, numbered
+from grpo_plugins.data.records import MAX_ROWS, Record, check_size, numbered
 from grpo_plugins.errors import ConfigError, DataError, GrpoError, suggest
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from grpo_plugins.data.limits import BATCH_ROWS, check_size
+from grpo_plugins.data.records import BATCH_ROWS, check_size
 from grpo_plugins.errors import DataError
 from grpo_plugins.files import written_whole
 

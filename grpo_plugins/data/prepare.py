@@ -9,12 +9,11 @@ import pyarrow as pa
 
 from grpo_plugins.data.cells import is_empty
 from grpo_plugins.data.fields import Ambiguous, Field, Row
-from grpo_plugins.data.limits import BATCH_ROWS, check_size
 from grpo_plugins.data.parquet import check_outputs, write_tables
+from grpo_plugins.data.records import BATCH_ROWS, Tally, check_size
 from grpo_plugins.data.settings import PrepareSettings, Task
 from grpo_plugins.data.sources import read_records
 from grpo_plugins.data.split import QuestionSplit
-from grpo_plugins.data.tally import Tally
 from grpo_plugins.data.tasks import ConstraintReader, Example, MathReader
 from grpo_plugins.errors import DataError
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from grpo_plugins.data.limits import BATCH_ROWS
+from grpo_plugins.data.records import BATCH_ROWS
 from grpo_plugins.data.text import longest_first, stretches_outside
 from grpo_plugins.errors import DataError
 

@@ -11,9 +11,9 @@ import pyarrow as pa
 from grpo_plugins.data.backends import Backend, Endpoint, LocalModel
 from grpo_plugins.data.collect import Collection
 from grpo_plugins.data.journal import open_journal
-from grpo_plugins.data.limits import BATCH_ROWS
 from grpo_plugins.data.parquet import check_outputs, check_parquet_size, open_parquet, write_tables
 from grpo_plugins.data.questions import Location, Question, locate_questions
+from grpo_plugins.data.records import BATCH_ROWS
 from grpo_plugins.data.screening import Rejection
 from grpo_plugins.data.settings import RephraseSettings
 from grpo_plugins.data.wording import every_request

@@ -11,8 +11,7 @@ from typing import Any, BinaryIO, TextIO
 
 from grpo_plugins.data.columns import Column, names_to_read
 from grpo_plugins.data.json_files import json_records
-from grpo_plugins.data.limits import BATCH_ROWS, MAX_BYTES, check_size
-from grpo_plugins.data.records import Record, numbered
+from grpo_plugins.data.records import BATCH_ROWS, MAX_BYTES, Record, check_size, numbered
 from grpo_plugins.data.tables import table_records
 from grpo_plugins.errors import ConfigError, DataError
 from grpo_plugins.extras import require_extra

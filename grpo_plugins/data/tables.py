@@ -9,8 +9,7 @@ from itertools import islice, zip_longest
 from typing import TextIO
 
 from grpo_plugins.data.columns import Column
-from grpo_plugins.data.limits import MAX_BYTES
-from grpo_plugins.data.records import Record, TableRow
+from grpo_plugins.data.records import MAX_BYTES, Record, TableRow
 from grpo_plugins.errors import DataError
 
 _NUMBER = re.compile(r"\s*[-+]?\.?\d[\d.eE+-]*\s*%?\s*")

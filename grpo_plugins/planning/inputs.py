@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from grpo_plugins.data.limits import MAX_ROWS, check_size
+from grpo_plugins.data.records import MAX_ROWS, check_size
 from grpo_plugins.data.sources import Record, read_file
 from grpo_plugins.errors import DataError
 from grpo_plugins.planning.dump import dump_columns, is_dump, read_dump

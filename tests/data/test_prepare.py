@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from grpo_plugins.data import limits, parquet, sources
+from grpo_plugins.data import parquet, sources
+from grpo_plugins.data import records as limits
 from grpo_plugins.data.prepare import prepare_dataset
 from grpo_plugins.data.settings import MATH_INSTRUCTION, PrepareSettings, Task
 from grpo_plugins.errors import ConfigError, DataError

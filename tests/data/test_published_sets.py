@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from grpo_plugins.data import limits
+from grpo_plugins.data import records as limits
 from grpo_plugins.data.instructions import other_format_asked, without_format_instructions
 from grpo_plugins.data.prepare import prepare_dataset
 from grpo_plugins.data.settings import MATH_INSTRUCTION, AnswerIs, PrepareSettings, Task

@@ -2,7 +2,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from grpo_plugins.data import limits
+from grpo_plugins.data import records as limits
 from grpo_plugins.planning import inputs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
