@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from grpo_plugins.api.candidates import Candidates
     from grpo_plugins.api.draws import Draw, Messages, Prompt
     from grpo_plugins.api.groups import TIE_SPREAD, Groups
-    from grpo_plugins.api.hooks import declare, hookimpl
+    from grpo_plugins.api.hooks import hookimpl
     from grpo_plugins.api.options import Count, Fraction, NonNegative, Number, Positive
     from grpo_plugins.api.pool import Pool
     from grpo_plugins.api.tokens import Tokens, bounded_exp
+    from grpo_plugins.api.traits import declare
     from grpo_plugins.core.method import Method
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
 # Imported on first use, so that `grpo-plugins --help` does not wait for torch. The lightest come first.
 _MODULES = (
     "api.hooks",
+    "api.traits",
     "api.options",
     "api.draws",
     "api.groups",

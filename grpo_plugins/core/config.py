@@ -6,8 +6,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from grpo_plugins.api.hooks import traits_of
 from grpo_plugins.api.options import STRICT, Count, Fraction, Positive, option_values, validate
+from grpo_plugins.api.traits import (
+    AllocatorTraits,
+    ChooserTraits,
+    DrawTraits,
+    EstimatorTraits,
+    LossTraits,
+    ShaperTraits,
+    TokenTraits,
+    Traits,
+    traits_of,
+)
 from grpo_plugins.core.aggregation import Aggregation
 from grpo_plugins.core.registry import Bound, Registry
 from grpo_plugins.errors import GrpoError, PluginError, raise_all, suggest
@@ -45,17 +55,28 @@ class MethodConfig(BaseModel):
 class Parts:
     """A method's plugins. The estimator or loss is None where the config names one of the host's own."""
 
-    samplers: list[Bound]
-    shapers: list[Bound]
-    estimator: Bound | None
-    advantage_shapers: list[Bound]
-    loss: Bound | None
-    kl: Bound | None
-    corrections: list[Bound]
+    choosers: list[Bound[ChooserTraits]]
+    allocator: Bound[AllocatorTraits] | None
+    draw_samplers: list[Bound[DrawTraits]]
+    shapers: list[Bound[ShaperTraits]]
+    estimator: Bound[EstimatorTraits] | None
+    advantage_shapers: list[Bound[ShaperTraits]]
+    loss: Bound[LossTraits] | None
+    kl: Bound[LossTraits] | None
+    corrections: list[Bound[TokenTraits]]
 
-    def all(self) -> list[Bound]:
+    @property
+    def samplers(self) -> list[Bound[Traits]]:
+        """The samplers of all three forms, in the order in which they run."""
+        return [part for part in (*self.choosers, self.allocator, *self.draw_samplers) if part]
+
+    def all(self) -> list[Bound[Traits]]:
         every = [*self.samplers, *self.shapers, self.estimator, *self.advantage_shapers, self.loss, self.kl]
-        return [part for part in every if part] + self.corrections
+        return [part for part in (*every, *self.corrections) if part]
+
+    def declaring(self, trait: str) -> list[str]:
+        """The names of the plugins that have this trait."""
+        return [part.name for part in self.all() if getattr(part.traits, trait, None)]
 
 
 def parse_config(block: Mapping[str, Any]) -> MethodConfig:
@@ -86,7 +107,12 @@ def bind_parts(config: MethodConfig, registry: Registry, host_names: Mapping[str
         if options is None:
             return None
         values = option_values(options)
-        return Bound(name, plugin.function, values, traits_of(plugin.function, values))
+        try:
+            return Bound(name, plugin.function, values, traits_of(kind, plugin.function, values))
+        except PluginError as error:
+            problems.append(f"grpo.{key}: in the @declare of {name}, {error}")
+            plugin_faults.append(error)
+            return None
 
     def bind_each(key: str, kind: str) -> list[Bound]:
         names = getattr(config, key)
@@ -94,8 +120,14 @@ def bind_parts(config: MethodConfig, registry: Registry, host_names: Mapping[str
             problems.append(f"grpo.{key}={names} names a plugin twice.")
         return [part for name in names if (part := bind(key, kind, name))]
 
+    samplers = bind_each("samplers", "sampler")
+    allocators = [part for part in samplers if isinstance(part.traits, AllocatorTraits)]
+    if len(allocators) > 1:
+        problems.append(f"{allocators[0].name} and {allocators[1].name} both decide the group sizes. Keep one of them.")
     parts = Parts(
-        samplers=bind_each("samplers", "sampler"),
+        choosers=[part for part in samplers if isinstance(part.traits, ChooserTraits)],
+        allocator=allocators[0] if allocators else None,
+        draw_samplers=[part for part in samplers if isinstance(part.traits, DrawTraits)],
         shapers=bind_each("shapers", "shaper"),
         estimator=bind("estimator", "estimator", config.estimator),
         advantage_shapers=bind_each("advantage_shapers", "shaper"),
@@ -123,8 +155,8 @@ def selected_names(config: MethodConfig) -> set[str]:
 
 def weight_cap(config: MethodConfig, parts: Parts) -> float | None:
     """The configured cap. Sampling at one temperature and scoring at another implies 2, as in MDP-GRPO's code."""
-    mismatch = any(part.traits.temperatures and not part.traits.own_temperature for part in parts.samplers)
-    corrected = any(part.traits.reweights for part in parts.all())
+    mismatch = any(part.traits.temperatures and not part.traits.own_temperature for part in parts.draw_samplers)
+    corrected = parts.declaring("reweights")
     return config.rollout_weight_cap or (2.0 if mismatch and not corrected else None)
 
 
@@ -135,38 +167,31 @@ def _contradictions(config: MethodConfig, parts: Parts) -> list[str]:
             f"grpo.length_normalizer has no effect under grpo.aggregation={config.aggregation}. "
             "Remove it, or use seq-mean-token-sum-norm."
         )
-    for part in parts.all():
-        if config.dynamic_sampling and part.traits.learns_from_ties:
+    for name in parts.declaring("learns_from_ties"):
+        if config.dynamic_sampling:
             problems.append(
-                f"grpo.dynamic_sampling drops tied groups, which {part.name} exists to learn from. "
+                f"grpo.dynamic_sampling drops tied groups, which {name} exists to learn from. "
                 "Set grpo.dynamic_sampling=null."
             )
     if config.kl_row_share < 1 and not (parts.estimator and parts.loss):
         problems.append("grpo.kl_row_share weights rows by their advantage, so it needs plugins as estimator and loss.")
-    choosers = [part.name for part in parts.samplers if part.traits.chooses]
-    if choosers != config.samplers[: len(choosers)]:
-        problems.append(f"{choosers[-1]} chooses the prompts, so it must come before the rest of grpo.samplers.")
-    allocators = [part.name for part in parts.samplers if part.traits.allocates]
-    if allocators and allocators != config.samplers[len(choosers) :][:1]:
+    if parts.allocator and config.dynamic_sampling:
         problems.append(
-            f"{allocators[-1]} decides the group sizes, so it must be first in grpo.samplers, after any that choose."
-        )
-    if allocators and config.dynamic_sampling:
-        problems.append(
-            f"{allocators[0]} spends a fixed budget, which grpo.dynamic_sampling would exceed. Use one of the two."
+            f"{parts.allocator.name} spends a fixed budget, which grpo.dynamic_sampling would exceed. "
+            "Use one of the two."
         )
     return problems + _correction_problems(config, parts)
 
 
 def _correction_problems(config: MethodConfig, parts: Parts) -> list[str]:
     problems = []
-    weighting = [part.name for part in parts.all() if part.traits.reweights]
+    weighting = parts.declaring("reweights")
     if config.rollout_weight_cap:
         weighting.append("grpo.rollout_weight_cap")
     if len(weighting) > 1:
         problems.append(f"{' and '.join(weighting)} would each divide by the sampler's probability. Keep one of them.")
-    readers = [part.name for part in parts.all() if part.traits.rollout_log_probs or part in parts.corrections]
-    anchored = [part.name for part in parts.samplers if part.traits.anchored]
+    readers = parts.declaring("rollout_log_probs") + [part.name for part in parts.corrections]
+    anchored = parts.declaring("anchored")
     if anchored and readers:
         problems.append(
             f"{readers[0]} would compare log-probs across two prompts under the anchored sampler {anchored[0]}. "

@@ -20,6 +20,7 @@ from grpo_plugins.api.pool import Pool
 from grpo_plugins.api.record import PromptsRecord
 from grpo_plugins.api.rows import as_codes, as_flags, as_lengths, as_numbers, refuse_rows
 from grpo_plugins.api.tokens import Tokens
+from grpo_plugins.api.traits import AllocatorTraits, DrawTraits, TokenTraits
 from grpo_plugins.core.aggregation import row_weights
 from grpo_plugins.core.config import MethodConfig, bind_parts, parse_config, weight_cap
 from grpo_plugins.core.estimation import Estimate, estimate
@@ -70,7 +71,7 @@ class Method:
 
     def declares(self, trait: str) -> bool:
         """Whether any of the method's plugins has this trait."""
-        return any(getattr(part.traits, trait) for part in self.parts.all())
+        return bool(self.parts.declaring(trait))
 
     @property
     def reads_sampler(self) -> bool:
@@ -78,29 +79,29 @@ class Method:
         return bool(self.rollout_weight_cap or self.parts.corrections) or self.declares("rollout_log_probs")
 
     @property
-    def loss_parts(self) -> list[Bound]:
+    def loss_parts(self) -> list[Bound[TokenTraits]]:
         """The plugins that are given `Tokens`."""
         return [part for part in (self.parts.loss, self.parts.kl, *self.parts.corrections) if part]
 
     @property
     def group_factor(self) -> int:
         """Responses per prompt, as a multiple of the configured group size."""
-        return math.prod(part.traits.group_factor for part in self.parts.samplers)
+        return math.prod(part.traits.group_factor for part in self.parts.draw_samplers)
 
     @property
-    def allocator(self) -> Bound | None:
+    def allocator(self) -> Bound[AllocatorTraits] | None:
         """The sampler that shares a budget among a batch's prompts, if there is one."""
-        return next((part for part in self.parts.samplers if part.traits.allocates), None)
+        return self.parts.allocator
 
     @property
-    def draw_samplers(self) -> list[Bound]:
+    def draw_samplers(self) -> list[Bound[DrawTraits]]:
         """The samplers that edit one prompt's draws."""
-        return [part for part in self.parts.samplers if not part.traits.allocates and not part.traits.chooses]
+        return self.parts.draw_samplers
 
     def choose(self, candidates: Candidates, step: int | None = None) -> list[int]:
         """The positions of at most `candidates.wanted` prompts to train on. Each sampler narrows the last one's."""
         positions = list(range(len(candidates.waited)))
-        for sampler in (part for part in self.parts.samplers if part.traits.chooses):
+        for sampler in self.parts.choosers:
             if not positions:
                 break
             history = {name: getattr(candidates, name)[positions] for name in ("tries", "right", "waited")}
@@ -133,7 +134,7 @@ class Method:
         if self.allocator and count is None:
             raise ConfigError(f"{self.allocator.name} decides the group sizes: pass count= from Method.allocate.")
         prompt.step = step
-        return next_draws(self.draw_samplers, prompt, count)
+        return next_draws(self.parts.draw_samplers, prompt, count)
 
     def advantages(
         self,

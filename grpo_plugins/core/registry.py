@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import pluggy
 from pydantic import BaseModel
@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from grpo_plugins.api import hooks
 from grpo_plugins.api.options import options_model
 from grpo_plugins.api.record import StepNotGiven
+from grpo_plugins.api.traits import Traits
 from grpo_plugins.core.packages import BUILT_IN, clash, plugin_packages
 from grpo_plugins.errors import ConfigError, PluginError, suggest
 
@@ -24,6 +25,7 @@ HOOKS = {
     "sampler": "grpo_samplers",
     "shaper": "grpo_shapers",
 }
+T = TypeVar("T", bound=Traits, covariant=True)
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,13 @@ class Plugin:
 
 
 @dataclass(frozen=True)
-class Bound:
+class Bound(Generic[T]):
     """A plugin with validated options."""
 
     name: str
     function: hooks.Function
     options: Mapping[str, Any]
-    traits: hooks.Traits
+    traits: T
 
     def __call__(self, *args: Any) -> Any:
         try:

@@ -26,7 +26,7 @@ def rehearse(method: Method) -> Rehearsal:
     """Raises ConfigError where a plugin finds that its options do not fit the run."""
     method, found = copy.copy(method), Rehearsal()
     method.state = {}
-    rows = max([2, *(part.traits.min_group_size for part in method.parts.all())])
+    rows = max(2, method.parts.estimator.traits.min_group_size if method.parts.estimator else 1)
     ones = torch.ones(rows, 1)
     columns: defaultdict = defaultdict(lambda: [1] * rows)
 

@@ -3,7 +3,7 @@ from torch import Tensor
 from grpo_plugins import NonNegative, Tokens, bounded_exp, declare
 
 
-@declare(implements="k3", reference=True, ignores_old_policy=True)
+@declare(k3_beta=lambda options: options["beta"], reference=True, ignores_old_policy=True)
 def k3(tokens: Tokens, *, beta: NonNegative = 0.04) -> Tensor:
     """loss = beta (exp(d) - d - 1), with d = log pi_ref - log pi.
 

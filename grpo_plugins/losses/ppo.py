@@ -8,7 +8,7 @@ from grpo_plugins.losses.abc import abc
 
 
 @declare(
-    implements="ppo",
+    plain_ppo=True,
     zero_at_zero_advantage=True,
     clip_bounds={"clip_low": "low", "clip_high": "high", "dual_clip": "dual"},
 )

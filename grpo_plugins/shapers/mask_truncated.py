@@ -3,7 +3,7 @@ from torch import Tensor
 from grpo_plugins import Groups, declare
 
 
-@declare(implements="mask_truncated")
+@declare(masks_truncated=True)
 def mask_truncated(groups: Groups) -> Tensor:
     """weight = 0 for a response that was cut off.
 

@@ -3,7 +3,7 @@ from torch import Tensor
 from grpo_plugins import ConfigError, Count, Groups, NonNegative, declare
 
 
-@declare(implements="overlong")
+@declare(penalizes_overlong=True)
 def overlong(
     groups: Groups, *, max_length: Count | None = None, buffer: Count | None = None, factor: NonNegative = 1.0
 ) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from grpo_plugins.api import traits
 from grpo_plugins.api.hooks import Function
 from grpo_plugins.core.registry import HOOKS
 from grpo_plugins.errors import ConfigError, PluginError, raise_all, suggest
@@ -13,16 +14,18 @@ from grpo_plugins.testing.choosers import ChooserChecks
 from grpo_plugins.testing.losses import CorrectionChecks, LossChecks
 from grpo_plugins.testing.rewards import EstimatorChecks, ShaperChecks
 from grpo_plugins.testing.samplers import SamplerChecks
-from grpo_plugins.testing.suite import bind
+from grpo_plugins.testing.suite import Suite, bind
 
 __all__ = ["check_plugin"]
 
-SUITES = {
-    "estimator": EstimatorChecks,
-    "loss": LossChecks,
-    "correction": CorrectionChecks,
-    "sampler": SamplerChecks,
-    "shaper": ShaperChecks,
+SUITES: dict[type[traits.Traits], type[Suite]] = {
+    traits.EstimatorTraits: EstimatorChecks,
+    traits.LossTraits: LossChecks,
+    traits.TokenTraits: CorrectionChecks,
+    traits.DrawTraits: SamplerChecks,
+    traits.ChooserTraits: ChooserChecks,
+    traits.AllocatorTraits: AllocatorChecks,
+    traits.ShaperTraits: ShaperChecks,
 }
 
 
@@ -44,9 +47,7 @@ def check_plugin(
     if kind not in HOOKS:
         raise ConfigError(f"Unknown kind {kind!r}. {suggest(str(kind), HOOKS)}")
     part = bind(kind, plugin, options or {})
-    checks = SUITES[kind]
-    if kind == "sampler" and (part.traits.allocates or part.traits.chooses):
-        checks = AllocatorChecks if part.traits.allocates else ChooserChecks
+    checks = SUITES[type(part.traits)]
     suite = checks(part, columns, rewards)
     skipped = {skip} if isinstance(skip, str) else set(skip)
     if unknown := sorted(skipped - set(suite.CHECKS)):

@@ -29,7 +29,6 @@ class Visits:
 class AllocatorChecks(Suite):
     CHECKS = (*Suite.CHECKS, "no_starvation", "history")
     ARGUMENTS = ("pool",)
-    TRAITS = ("columns", "allocates", "min_draws", "history")
 
     def runs(self) -> None:
         # Every round but the last spends some of the budget, so a sampler that stays within it ends.

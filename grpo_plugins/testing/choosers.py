@@ -17,7 +17,6 @@ TURNS = 400
 class ChooserChecks(Suite):
     CHECKS = (*Suite.CHECKS, "no_starvation")
     ARGUMENTS = ("candidates",)
-    TRAITS = ("columns", "chooses", "candidates")
 
     def runs(self) -> None:
         expect(any(self.play()), "it never chooses a prompt.")

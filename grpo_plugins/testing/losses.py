@@ -40,20 +40,6 @@ class LossChecks(Suite):
         "zero_at_zero_advantage",
     )
     ARGUMENTS = ("tokens",)
-    TRAITS: ClassVar[tuple[str, ...]] = (
-        "reference",
-        "entropy",
-        "zero_at_zero_advantage",
-        "needs_off_policy",
-        "clip_bounds",
-        "implements",
-        "columns",
-        "signal_columns",
-        "rollout_log_probs",
-        "reweights",
-        "stops_gradient",
-        "ignores_old_policy",
-    )
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -72,7 +58,7 @@ class LossChecks(Suite):
         super().declarations()
         case = self.case()
         expect(
-            not self.traits.ignores_old_policy
+            not getattr(self.traits, "ignores_old_policy", False)
             or close(self.apply(case | {"old_log_probs": case["log_probs"]}), self.apply(case)),
             "it depends on the old log-probs. Remove ignores_old_policy=True.",
         )
@@ -217,7 +203,6 @@ class LossChecks(Suite):
 
 class CorrectionChecks(LossChecks):
     CHECKS = (*Suite.CHECKS, "extremes", "not_negative", "other_rows", "padding", "reports", "device")
-    TRAITS = ("columns", "reweights")
 
     def not_negative(self) -> None:
         expect((self.apply(self.case())[0] >= 0).all(), "a weight is below 0, which would turn the gradient round.")

@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +43,6 @@ def _by_reward(rows: list[Row], results: Tensor) -> Tensor:
 class ShaperChecks(Suite):
     CHECKS = (*Suite.CHECKS, "ties", "small_groups", "extremes", "row_order", "other_groups", "state")
     ARGUMENTS = ("groups",)
-    TRAITS: ClassVar[tuple[str, ...]] = ("columns", "implements", "learns_from_ties")
     columns_follow_rewards = False
     """Whether a column has an example per response, as a part of the reward does, and not one per prompt."""
 
@@ -143,7 +142,7 @@ class ShaperChecks(Suite):
 
     @property
     def size(self) -> int:
-        return max(8, 2 * self.traits.min_group_size)
+        return max(8, 2 * getattr(self.traits, "min_group_size", 1))
 
     def mixed(self, levels: Sequence[float], small: Sequence[int] = ()) -> list[Row]:
         """Groups that hold the lowest and the highest level, and unequal lengths, where they have room."""
@@ -183,7 +182,6 @@ class ShaperChecks(Suite):
 
 class EstimatorChecks(ShaperChecks):
     CHECKS = (*ShaperChecks.CHECKS, "direction", "learns_from_ties", "min_group_size")
-    TRAITS = ("columns", "learns_from_ties", "min_group_size", "divides_by_std", "without_std", "implements")
 
     def direction(self) -> None:
         rows = self.even(self.domain[0])

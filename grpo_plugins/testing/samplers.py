@@ -46,7 +46,6 @@ class Episode:
 class SamplerChecks(Suite):
     CHECKS = (*Suite.CHECKS, "ends", "seeds", "wordings", "temperatures", "group_factor")
     ARGUMENTS = ("prompt", "draws")
-    TRAITS = ("columns", "rewords", "anchored", "temperatures", "own_temperature", "group_factor")
 
     def runs(self) -> None:
         for episode in self.episodes:

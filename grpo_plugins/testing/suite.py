@@ -5,17 +5,18 @@ import inspect
 import math
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_plugins.api.hooks import Function, Traits, traits_of
+from grpo_plugins.api.hooks import Function
 from grpo_plugins.api.options import option_values, options_model, validate
+from grpo_plugins.api.traits import traits_of
 from grpo_plugins.core.registry import Bound, installed
-from grpo_plugins.errors import ConfigError, GrpoError, PluginError, suggest
+from grpo_plugins.errors import ConfigError, GrpoError, PluginError
 
 # For the columns that the built-in tasks and plugins provide.
 EXAMPLE_COLUMNS: dict[str, Sequence[Any]] = {
@@ -49,7 +50,11 @@ def bind(kind: str, plugin: str | Function, options: Mapping[str, Any]) -> Bound
     problems: list[str] = []
     if (values := validate(options_model(function), options, "options", problems)) is None:
         raise ConfigError(" ".join(problems))
-    return Bound(function.__name__, function, option_values(values), traits_of(function, option_values(values)))
+    try:
+        traits = traits_of(kind, function, option_values(values))
+    except PluginError as error:
+        raise PluginError(f"{function.__name__} fails `declarations`: {error}") from None
+    return Bound(function.__name__, function, option_values(values), traits)
 
 
 class Suite:
@@ -57,8 +62,6 @@ class Suite:
 
     CHECKS: ClassVar[tuple[str, ...]] = ("signature", "runs", "inputs_unchanged", "repeatable", "declarations")
     ARGUMENTS: ClassVar[tuple[str, ...]]
-    TRAITS: ClassVar[tuple[str, ...]]
-    """The traits that mean something for this kind."""
 
     def __init__(self, part: Bound, columns: Mapping[str, Sequence[Any]] | None, rewards: Sequence[float] | None):
         self.part, self.traits = part, part.traits
@@ -98,11 +101,6 @@ class Suite:
         expect(not problems, f"a default does not fit its annotation. {' '.join(problems)}")
 
     def declarations(self) -> None:
-        for trait in fields(Traits):
-            expect(
-                trait.name in self.TRAITS or getattr(self.traits, trait.name) == getattr(Traits(), trait.name),
-                f"{trait.name} does not apply to it. Remove that. {suggest('', self.TRAITS)}",
-            )
         for name in self.traits.columns:
             expect(name in self.columns_read, f"it never reads the column {name!r}, which runs must give. Remove it.")
 

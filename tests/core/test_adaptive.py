@@ -106,7 +106,6 @@ def test_later_samplers_edit_the_allocated_draws():
 @pytest.mark.parametrize(
     ("block", "message"),
     [
-        ({"samplers": ["multi_temperature", "adaptive"]}, "must be first"),
         ({"samplers": ["adaptive"], "dynamic_sampling": {}}, "fixed budget"),
         ({"samplers": ["adaptive"], "options": {"adaptive": {"min_size": 8}}}, "nothing to share out"),
     ],

@@ -12,13 +12,11 @@ from support import tutorial
 import grpo_plugins
 from grpo_plugins import Candidates, Draw, Groups, Method, PluginError, Pool, Prompt, Tokens
 from grpo_plugins.api.groups import Batch
-from grpo_plugins.api.hooks import Traits
+from grpo_plugins.api.traits import TRAITS
 from grpo_plugins.core.config import MethodConfig
 from grpo_plugins.core.recipe_files import find_recipe, load_recipe, members, summary
 from grpo_plugins.core.registry import BUILT_IN, HOOKS, installed
 from grpo_plugins.testing import SUITES, check_plugin
-from grpo_plugins.testing.allocators import AllocatorChecks
-from grpo_plugins.testing.choosers import ChooserChecks
 from grpo_plugins.testing.suite import Suite
 
 ROOT = Path(__file__).parents[2]
@@ -76,10 +74,9 @@ def test_each_page_lists_its_built_ins_with_their_defaults(kind):
 
 def test_every_trait_and_check_is_on_its_kinds_page():
     assert missing(Suite.CHECKS, PLUGINS) == []
-    suites = [*SUITES.items(), ("sampler", AllocatorChecks), ("sampler", ChooserChecks)]
-    for kind, suite in suites:
-        assert missing({*suite.TRAITS, *suite.CHECKS} - set(Suite.CHECKS), PAGES[kind]) == []
-    assert {trait for _, suite in suites for trait in suite.TRAITS} == {field.name for field in fields(Traits)}
+    for kind, traits in TRAITS.items():
+        names = {field.name for field in fields(traits)} | set(SUITES[traits].CHECKS) - set(Suite.CHECKS)
+        assert missing(names, PAGES[kind.split()[0]]) == []
 
 
 def test_all_that_a_plugin_is_given_is_documented():

@@ -6,6 +6,7 @@ import torch
 from support.plugins import estimator_source, install, registry_with
 
 from grpo_plugins import ConfigError, Method, PluginError, declare
+from grpo_plugins.api.traits import traits_of
 from grpo_plugins.core.registry import Registry
 
 
@@ -80,6 +81,51 @@ def test_a_plugin_that_breaks_its_contract_is_named():
         Method.from_config({"loss": "reduced"}, registry=registry).loss(zeros, zeros, zeros, zeros + 1)
     with pytest.raises(PluginError, match="Did you mean columns"):
         declare(column="x")
+
+
+@pytest.mark.parametrize(
+    ("hook", "key", "traits", "refused"),
+    [
+        ("estimators", "estimator", {"entropy": True}, "entropy"),
+        ("losses", "loss", {"min_group_size": 2}, "min_group_size"),
+        ("shapers", "shapers", {"divides_by_std": False}, "divides_by_std"),
+        ("samplers", "samplers", {"history": 2}, "history"),
+        ("samplers", "samplers", {"chooses": True, "group_factor": 2}, "group_factor"),
+    ],
+)
+def test_a_trait_of_another_kind_is_refused(hook, key, traits, refused):
+    @declare(**traits)
+    def mine(record): ...
+
+    config = {key: ["mine"] if key == hook else "mine"}
+    with pytest.raises(PluginError, match=f"@declare of mine, {refused} does not apply"):
+        Method.from_config(config, registry=registry_with(**{hook: [mine]}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "trait", "value"),
+    [
+        ("loss", "ppo", "plain_ppo", True),
+        ("loss", "k3", "k3_beta", 0.5),
+        ("loss", "sapo", "gate_temperatures", {"tau_pos": "positive"}),
+        ("shaper", "overlong", "penalizes_overlong", True),
+        ("shaper", "mask_truncated", "masks_truncated", True),
+    ],
+)
+def test_a_formulas_usual_name_implies_its_traits(kind, name, trait, value):
+    plugin = declare(implements=name)(lambda record: None)
+    assert getattr(traits_of(kind, plugin, {"beta": 0.5, "tau_pos": 1.0}), trait) == value
+
+
+def test_samplers_run_by_their_form_however_they_are_listed_and_only_one_may_allocate():
+    parts = Method.from_config({"samplers": ["multi_temperature", "adaptive", "mopps", "retire_solved"]}).parts
+    assert [part.name for part in parts.samplers] == ["mopps", "retire_solved", "adaptive", "multi_temperature"]
+
+    @declare(allocates=True)
+    def even(pool): ...
+
+    with pytest.raises(ConfigError, match="adaptive and even both decide the group sizes"):
+        Method.from_config({"samplers": ["adaptive", "even"]}, registry=registry_with(samplers=[even]))
 
 
 def test_the_core_imports_no_host():

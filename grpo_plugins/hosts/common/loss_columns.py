@@ -48,7 +48,7 @@ def _per_token(where: str, value: Any, length: int, truncated: bool) -> Tensor:
 def rows_with_signal(method: Method, columns: Mapping[str, list[Tensor]], rows: int) -> Tensor:
     """The rows that a column may give a gradient, whatever their advantage."""
     live = torch.zeros(rows, dtype=torch.bool)
-    for part in method.loss_parts:
+    for part in filter(None, (method.parts.loss, method.parts.kl)):  # a correction only scales the policy term
         for name in part.traits.columns if part.traits.signal_columns is None else part.traits.signal_columns:
             live |= torch.tensor([bool(values.any()) for values in columns[name]])
     return live

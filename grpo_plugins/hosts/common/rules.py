@@ -10,13 +10,12 @@ from grpo_plugins.errors import suggest
 
 
 def verl_only_problems(method: Method, host: str) -> Iterator[str]:
-    for sampler in method.parts.samplers:
-        if sampler.traits.allocates:
-            yield f"The sampler {sampler.name} varies the group size, which is fixed on {host}. Use verl."
-        if sampler.traits.chooses:
-            yield f"The sampler {sampler.name} chooses prompts, which {host} cannot. Take it out of grpo.samplers."
-        if sampler.traits.own_temperature:
-            yield f"{sampler.name} cannot have own_temperature on {host}, which scores all rows at one temperature."
+    for name in method.parts.declaring("allocates"):
+        yield f"The sampler {name} varies the group size, which is fixed on {host}. Use verl."
+    for name in method.parts.declaring("chooses"):
+        yield f"The sampler {name} chooses prompts, which {host} cannot. Take it out of grpo.samplers."
+    for name in method.parts.declaring("own_temperature"):
+        yield f"{name} cannot have own_temperature on {host}, which scores all rows at one temperature."
     if method.config.trainer != "sync":
         yield f"grpo.trainer={method.config.trainer} is one of verl's modes. On {host}, use sync."
 
@@ -94,4 +93,4 @@ def clip_value(method: Method, *bounds: str) -> float | None:
 def k3_beta(method: Method) -> float | None:
     """The coefficient of the KL term, if that is plain k3."""
     kl = method.parts.kl
-    return kl.options.get("beta") if kl and kl.traits.implements == "k3" else None
+    return kl.traits.k3_beta if kl else None

@@ -21,7 +21,7 @@ WIDTH = WAITED + 1
 class PromptChooser:
     def __init__(self, method: Method, history: PromptHistory) -> None:
         self._method, self._history = method, history
-        self._factor = math.prod(part.traits.candidates for part in method.parts.samplers)
+        self._factor = math.prod(part.traits.candidates for part in method.parts.choosers)
         self._reports: list[dict[str, float]] = []
 
     def choose(self, count: int, next_row: Callable[[], tuple[int, Row]], most: int, step: int, seed: int) -> list[Row]:

@@ -71,7 +71,7 @@ def _agreeing(args: Any, method: Method) -> dict[str, Any]:
     assert estimator is not None and loss is not None
     return {
         "actor.loss_agg_mode": method.config.aggregation,
-        "actor.policy_loss_type": loss.traits.implements,
+        "actor.policy_loss_type": "ppo" if loss.traits.plain_ppo else loss.traits.implements,
         "actor.eps_clip": rules.clip_value(method, "low", "high"),
         "actor.eps_clip_low_high": [rules.clip_value(method, "low"), rules.clip_value(method, "high")],
         "actor.dual_clip": rules.clip_value(method, "dual"),

@@ -58,13 +58,13 @@ class Conflicts:
         scales = ["none"] if estimator.traits.divides_by_std is False else []
         yield from self._expect("scale_rewards", scales, "Use grpo.estimator.")
         yield from self._expect("multi_objective_aggregation", [], "grpo.estimator gets the rewards' weighted sum.")
-        masked = any(shaper.traits.implements == "mask_truncated" for shaper in self.method.parts.shapers)
+        masked = any(shaper.traits.masks_truncated for shaper in self.method.parts.shapers)
         yield from self._expect("mask_truncated_completions", [masked], "Add mask_truncated to grpo.shapers.")
 
     def _loss(self) -> Iterator[str]:
         loss = self.method.parts.loss
         assert loss is not None
-        plain_ppo = loss.traits.implements == "ppo" and not self.grpo.length_normalizer
+        plain_ppo = loss.traits.plain_ppo and not self.grpo.length_normalizer
         same = [LOSS_TYPES.get(self.grpo.aggregation)] if plain_ppo else []
         yield from self._expect("loss_type", same, "Use grpo.loss and grpo.aggregation.")
         # Without epsilon_high, epsilon stands for both bounds.

@@ -84,14 +84,17 @@ def _part(method: Method, kind: str) -> Bound:
 @cache
 def _method(kind: str, name: str, **options: Any) -> Method:
     method = Method.from_config({kind: name, "options": {name: options}})
-    traits = _part(method, kind).traits
-    inputs = {"reference log-probs": traits.reference, "the entropy": traits.entropy}
-    inputs["the sampler's log-probs"] = traits.rollout_log_probs
-    needs = [f"the column {column!r}" for column in traits.columns] + [what for what, read in inputs.items() if read]
+    inputs = {
+        "reference": "reference log-probs",
+        "entropy": "the entropy",
+        "rollout_log_probs": "the sampler's log-probs",
+    }
+    needs = [f"the column {column!r}" for column in _part(method, kind).traits.columns]
+    needs += [what for trait, what in inputs.items() if method.declares(trait)]
     if needs:
         raise ConfigError(
             f"{name} needs {' and '.join(needs)}, which verl does not pass to a drop-in name. "
-            f"Use a recipe: +recipe=grpo grpo.{'kl' if traits.reference else kind}={name}"
+            f"Use a recipe: +recipe=grpo grpo.{'kl' if method.declares('reference') else kind}={name}"
         )
     if more := rehearse(method).needs:
         raise ConfigError(f"{more[0]}, which a drop-in name cannot. Use a recipe: +recipe=grpo grpo.{kind}={name}")

@@ -15,7 +15,7 @@ from grpo_plugins.hosts.verl.settings import ACTOR, get
 LOSS_MODE, FILTER = f"{ACTOR}.policy_loss.loss_mode", "algorithm.filter_groups"
 STD = "algorithm.norm_adv_by_std_in_grpo"
 CLIP_KEYS = {"low": f"{ACTOR}.clip_ratio_low", "high": f"{ACTOR}.clip_ratio_high", "dual": f"{ACTOR}.clip_ratio_c"}
-SAPO_KEYS = {"tau_pos": f"{ACTOR}.tau_pos", "tau_neg": f"{ACTOR}.tau_neg"}
+GATE_KEYS = {"positive": f"{ACTOR}.tau_pos", "negative": f"{ACTOR}.tau_neg"}
 
 # A key at verl's default was not chosen, unless it was typed.
 DEFAULTS: dict[str, Any] = {
@@ -23,8 +23,8 @@ DEFAULTS: dict[str, Any] = {
     CLIP_KEYS["low"]: 0.2,
     CLIP_KEYS["high"]: 0.2,
     CLIP_KEYS["dual"]: 3.0,
-    SAPO_KEYS["tau_pos"]: 1.0,
-    SAPO_KEYS["tau_neg"]: 1.05,
+    GATE_KEYS["positive"]: 1.0,
+    GATE_KEYS["negative"]: 1.05,
     LOSS_MODE: "vanilla",
     f"{ACTOR}.loss_agg_mode": "token-mean",
     f"{ACTOR}.loss_scale_factor": None,
@@ -75,8 +75,8 @@ def _estimator(config: DictConfig, method: Method) -> Iterator[Overlap]:
 def _loss(config: DictConfig, method: Method) -> Iterator[Overlap]:
     grpo, loss, mode = method.config, method.parts.loss, get(config, LOSS_MODE)
     modes = [grpo.loss]
-    if loss and loss.traits.implements:
-        modes.insert(0, "vanilla" if loss.traits.implements == "ppo" else loss.traits.implements)
+    if loss and (usual_name := "vanilla" if loss.traits.plain_ppo else loss.traits.implements):
+        modes.insert(0, usual_name)
     yield Overlap(LOSS_MODE, modes, {"grpo.loss": "ppo" if mode == "vanilla" else mode})
     yield _same(config, f"{ACTOR}.loss_agg_mode", [grpo.aggregation], "grpo.aggregation")
     divisors: list[float | None] = [None]
@@ -90,9 +90,7 @@ def _loss(config: DictConfig, method: Method) -> Iterator[Overlap]:
 def option_keys(loss: Bound) -> dict[str, str]:
     """For each option of a loss that verl has a key for, that key."""
     keys = {option: CLIP_KEYS[bound] for option, bound in loss.traits.clip_bounds.items()}
-    if loss.traits.implements == "sapo":
-        keys |= {option: key for option, key in SAPO_KEYS.items() if option in loss.options}
-    return keys
+    return keys | {option: GATE_KEYS[sign] for option, sign in loss.traits.gate_temperatures.items()}
 
 
 def option_overlaps(config: DictConfig, method: Method) -> Iterator[Overlap]:
@@ -101,7 +99,7 @@ def option_overlaps(config: DictConfig, method: Method) -> Iterator[Overlap]:
     for bound, key in CLIP_KEYS.items():
         yield clip_overlap(config, method, key, bound)
     for option, key in option_keys(loss).items():
-        if key in SAPO_KEYS.values():
+        if key in GATE_KEYS.values():
             yield _same(config, key, [loss.options[option]], f"grpo.options.{loss.name}.{option}")
 
 

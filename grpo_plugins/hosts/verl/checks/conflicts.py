@@ -137,7 +137,7 @@ class Conflicts:
             why = "The method needs each reward as it is sampled, so the reward model needs its own GPUs."
             yield from self._expect("reward.reward_model.enable_resource_pool", [True], why)
         for shaper in self.method.parts.shapers:
-            if shaper.traits.implements == "overlong" and get(self.config, OVERLONG):
+            if shaper.traits.penalizes_overlong and get(self.config, OVERLONG):
                 others = [name for name in self.grpo.shapers if name != shaper.name]
                 yield (
                     f"{OVERLONG}=true would apply the penalty twice. To follow the recipe, whose own is set in "

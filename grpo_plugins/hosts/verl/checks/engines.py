@@ -52,7 +52,7 @@ def vllm_temperature(config: DictConfig, method: Method) -> Iterator[str]:
 
 def _sampler_temperatures(config: DictConfig, method: Method) -> list[float]:
     """Those of the first round for a made-up prompt. Samplers that read a column cannot be asked without data."""
-    asked = [part.name for part in method.parts.samplers if part.traits.temperatures and not part.traits.columns]
+    asked = [part.name for part in method.parts.draw_samplers if part.traits.temperatures and not part.traits.columns]
     samplers = Method.from_config({"samplers": asked, "options": method.config.options})
     draws = samplers.draws(Prompt([{"role": "user", "content": "?"}], get(config, f"{ROLLOUT}.n")), step=1)
     return sorted({draw.temperature for draw in draws if draw.temperature is not None})

@@ -1,0 +1,174 @@
+"""What each kind of plugin may declare about itself. Each default is the safe assumption."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
+
+from grpo_plugins.api.hooks import Function
+from grpo_plugins.errors import PluginError, suggest
+
+F = TypeVar("F", bound=Function)
+
+
+@dataclass(frozen=True)
+class Traits:
+    columns: tuple[str, ...] = ()
+    """The columns that it reads: of the data set, of the reward function, or `put` by an earlier plugin."""
+
+
+@dataclass(frozen=True)
+class GroupTraits(Traits):
+    """What estimators and shapers share."""
+
+    implements: str | None = None
+    """The usual name of its formula, such as `rloo`. A host's setting may select it by that name."""
+    learns_from_ties: bool = False
+    """It gives tied groups a signal, which filtering them would remove."""
+
+
+@dataclass(frozen=True)
+class EstimatorTraits(GroupTraits):
+    divides_by_std: bool | None = None
+    """Whether it divides by the rewards' std, where a host has a setting for that. None is neither."""
+    without_std: Mapping[str, Any] = field(default_factory=dict)
+    """The options that stop it from dividing."""
+    min_group_size: int = 1
+    """It gives only zeros to a smaller group."""
+
+
+@dataclass(frozen=True)
+class ShaperTraits(GroupTraits):
+    penalizes_overlong: bool = False
+    """It lowers the reward near the length limit, so a host's own such penalty would add to it."""
+    masks_truncated: bool = False
+    """It mutes the responses that were cut off."""
+
+
+@dataclass(frozen=True)
+class TokenTraits(Traits):
+    """What losses and corrections share. They are all the traits of a correction."""
+
+    reference: bool = False
+    """It reads the reference model's log-probs."""
+    entropy: bool = False
+    """It reads the entropy."""
+    rollout_log_probs: bool = False
+    """It cannot do without the sampler's log-probs. Every correction is taken to need them."""
+    reweights: bool = False
+    """It divides by the sampler's probability, which only one part of a method may do."""
+
+
+@dataclass(frozen=True)
+class LossTraits(TokenTraits):
+    implements: str | None = None
+    """The usual name of its formula, such as `gspo`. A host's setting may select it by that name."""
+    zero_at_zero_advantage: bool = False
+    """It is 0, with gradient 0, on a row with advantage 0, and its rows do not affect each other."""
+    signal_columns: tuple[str, ...] | None = None
+    """The columns that must also be 0 before a row with advantage 0 is skipped. None is every declared column."""
+    ignores_old_policy: bool = False
+    """It is a KL term that reads neither the old log-probs nor the ratio."""
+    stops_gradient: bool = False
+    """Its gradient is on purpose not the slope of its value."""
+    needs_off_policy: bool = False
+    """It is plain GRPO while the ratio is 1, so it needs several updates or epochs per rollout."""
+    plain_ppo: bool = False
+    """It is PPO's clipped loss, which every host has as its default."""
+    k3_beta: float | None = None
+    """Its coefficient, if it is the plain k3 estimate of the KL."""
+    clip_bounds: Mapping[str, Literal["low", "high", "dual"]] = field(default_factory=dict)
+    """The options that mean the same as a host's lower clip, upper clip or dual clip."""
+    gate_temperatures: Mapping[str, Literal["positive", "negative"]] = field(default_factory=dict)
+    """The options that mean the same as the temperature of a host's soft gate, for each sign of the advantage."""
+
+
+@dataclass(frozen=True)
+class DrawTraits(Traits):
+    """The traits of a sampler that edits one prompt's draws."""
+
+    rewords: bool = False
+    """It draws from other wordings of the prompt."""
+    anchored: bool = False
+    """Its reworded draws are scored on the original prompt."""
+    temperatures: bool = False
+    """It sets temperatures."""
+    own_temperature: bool = False
+    """Each of its draws is scored at the temperature that it was sampled at."""
+    group_factor: int = 1
+    """How many times it multiplies the group size."""
+
+
+@dataclass(frozen=True)
+class ChooserTraits(Traits):
+    """The traits of a sampler that picks a step's prompts."""
+
+    chooses: bool = False
+    """Declaring this is what makes a sampler `(candidates: Candidates, *, options) -> positions`."""
+    candidates: int = 1
+    """How many prompts it wants to see for each one that the step needs."""
+
+
+@dataclass(frozen=True)
+class AllocatorTraits(Traits):
+    """The traits of a sampler that shares a budget of draws among a step's prompts."""
+
+    allocates: bool = False
+    """Declaring this is what makes a sampler `(pool: Pool, *, options) -> [prompts]`."""
+    min_draws: int | None = None
+    """The fewest draws that it gives a prompt, if it promises that."""
+    history: int = 0
+    """How many numbers it keeps for each prompt, across steps and checkpoints."""
+
+
+TRAITS: dict[str, type[Traits]] = {
+    "estimator": EstimatorTraits,
+    "shaper": ShaperTraits,
+    "loss": LossTraits,
+    "correction": TokenTraits,
+    "sampler": DrawTraits,
+    "sampler that chooses": ChooserTraits,
+    "sampler that allocates": AllocatorTraits,
+}
+_DEFAULTS = {name: value for traits in TRAITS.values() for name, value in vars(traits()).items()}
+
+
+def declare(**traits: Any) -> Callable[[F], F]:
+    """Attach traits to a plugin. A trait that depends on options is given as a function of the options dict."""
+    if unknown := sorted(traits.keys() - _DEFAULTS.keys()):
+        raise PluginError(f"declare() has no trait {unknown[0]!r}. {suggest(unknown[0], _DEFAULTS)}")
+    for name in ("columns", "signal_columns"):
+        if isinstance(traits.get(name), str):
+            traits[name] = (traits[name],)
+
+    def attach(function: F) -> F:
+        vars(function)["grpo_traits"] = traits
+        return function
+
+    return attach
+
+
+def traits_of(kind: str, function: Function, options: Mapping[str, Any]) -> Traits:
+    """What the function declares under these options. A trait of another kind is refused."""
+    declared = getattr(function, "grpo_traits", {})
+    values = {name: value(options) if callable(value) else value for name, value in declared.items()}
+    values = {name: value for name, value in values.items() if value != _DEFAULTS[name]}
+    if kind == "sampler":
+        kind += " that allocates" if "allocates" in values else " that chooses" if "chooses" in values else ""
+    own = [trait.name for trait in fields(TRAITS[kind])]
+    if foreign := sorted(values.keys() - own):
+        raise PluginError(f"{foreign[0]} does not apply to this {kind}. Remove it. {suggest('', own)}")
+    implied = _implied_by_name(values.get("implements"), options)
+    return TRAITS[kind](**{name: value for name, value in implied.items() if name in own} | values)
+
+
+def _implied_by_name(implements: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The traits that follow from a formula's usual name, so that no host has to know the name."""
+    gates = {"tau_pos": "positive", "tau_neg": "negative"}
+    implied: dict[str | None, dict[str, Any]] = {
+        "ppo": {"plain_ppo": True},
+        "k3": {"k3_beta": options.get("beta")},
+        "sapo": {"gate_temperatures": {option: sign for option, sign in gates.items() if option in options}},
+        "overlong": {"penalizes_overlong": True},
+        "mask_truncated": {"masks_truncated": True},
+    }
+    return implied.get(implements, {})
