@@ -1,78 +1,170 @@
+"""A sample's route through our agent-loop worker, built as verl builds it, with a scripted engine and no Ray."""
+
 import asyncio
-from contextlib import nullcontext
+import itertools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
-from verl.experimental.agent_loop import AgentLoopOutput
+import torch
+import transfer_queue as tq
+from support.models import random_model, save_setup
+from support.settings import configured
+from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
+from verl.trainer.ppo.v1 import AgentLoopWorkerTQ
+from verl.utils.tensordict_utils import get_tensordict
+from verl.workers.rollout.replica import TokenOutput
 
-from grpo_plugins import ConfigError, DataError, Draw
-from grpo_plugins.hosts.verl.rollout.worker import (
-    _SAMPLE,
-    RolloutReport,
-    SamplingWorker,
-    _Sample,
-    _with_seeds,
-    _with_unique_ids,
-)
+from grpo_plugins import ConfigError, DataError
+from grpo_plugins.hosts.verl.rollout.storing import NewRow, batches
+from grpo_plugins.hosts.verl.rollout.worker import SamplingWorker
+
+VERLS_WORKER = AgentLoopWorkerTQ.__ray_actor_class__
+OURS = {"grpo_temperature", "grpo_wording"}
+
+
+@register("scripted_turns")
+class ScriptedTurns(AgentLoopBase):
+    """Asks the engine once for each entry of the row's `outputs`, which has that output's other fields."""
+
+    async def run(self, sampling_params, **row):
+        prompt, results = await self.ct_build_initial_tokens(list(row["raw_prompt"])), []
+        for fields in row["extra_info"]["outputs"]:
+            said = await self.server_manager.generate("det-0", prompt_ids=prompt, sampling_params=sampling_params)
+            response, mask = [*said.token_ids, 7], [1] * len(said.token_ids) + [0]
+            results.append(
+                AgentLoopOutput(prompt_ids=prompt, response_ids=response, response_mask=mask, metrics={}, **fields)
+            )
+            prompt = prompt + response
+        return results
+
+
+@pytest.fixture(scope="module")
+def model_flags(tmp_path_factory):
+    return " ".join(save_setup(tmp_path_factory.mktemp("loop"), random_model()))
+
+
+@pytest.fixture
+def sample(model_flags, monkeypatch):
+    """Samples one prompt. Returns what the engine, the reward worker and TransferQueue got, and the report."""
+
+    def run(flags="", worker_class=SamplingWorker, outputs=None, words="x", recipe="grpo", **columns):
+        seen = SimpleNamespace(requests=[], scored=[], rows={}, puts=0, status=None)
+
+        async def generate(request_id, *, sampling_params, **_):
+            seen.requests.append((request_id, sampling_params))
+            return TokenOutput(token_ids=[5, 6], log_probs=[-1, -2], extra_fields={"min_global_steps": 4})
+
+        async def score(data):
+            seen.scored.append(data)
+            return {"reward_score": 0.5, "reward_extra_info": {"acc": 1}}
+
+        async def put_rows(keys, partition_id, fields, tags):
+            seen.puts += 1
+            for number, (key, tag) in enumerate(zip(keys, tags, strict=True)):
+                seen.rows[key] = {name: fields[name][number] for name in list(fields.keys())}, tag
+
+        async def put_status(key, partition_id, tag):
+            seen.status = tag["status"]
+
+        monkeypatch.setattr(tq, "init", lambda: None)
+        monkeypatch.setattr(tq, "async_kv_batch_put", put_rows)
+        monkeypatch.setattr(tq, "async_kv_put", put_status)
+        reward_worker = SimpleNamespace(
+            compute_score=SimpleNamespace(remote=score),
+            score_request=SimpleNamespace(remote=lambda request: score(request.as_data())),
+        )
+        config = configured(f"+machine=cpu +recipe={recipe} {model_flags} actor_rollout_ref.rollout.n=2 {flags}")
+        row = {"uid": "u", "raw_prompt": [{"role": "user", "content": words}], "index": 3, "grpo_position": 0}
+        row |= {"extra_info": {"outputs": outputs}, **({"agent_name": "scripted_turns"} if outputs else {}), **columns}
+
+        async def main():
+            worker = worker_class(
+                config, SimpleNamespace(generate=generate, _load_balancer=None), None, [reward_worker]
+            )
+            await worker.generate_sequences(get_tensordict({k: [v] for k, v in row.items()}, {"global_steps": 7}))
+            await asyncio.gather(*worker.background_tasks)
+            if worker_class is SamplingWorker:
+                seen.report = await worker.take_report(False)
+
+        asyncio.run(main())
+        return seen
+
+    return run
+
+
+@pytest.mark.parametrize("outputs", [None, [{"num_turns": 2}, {"num_turns": 4}]], ids=["one turn", "two outputs"])
+def test_the_reward_and_the_store_get_what_verls_own_worker_gives_them(sample, outputs):
+    ours, verls = sample(outputs=outputs), sample(worker_class=VERLS_WORKER, outputs=outputs)
+    assert (ours.status, ours.puts, verls.puts) == ("finished", 1, 2)
+
+    for mine, theirs in zip(ours.scored, verls.scored, strict=True):
+        assert mine.batch.pop("response_mask").tolist() == ([[1, 1, 0]] * 2 if outputs else [[1, 1]])
+        torch.testing.assert_close(mine.batch.to_dict(), theirs.batch.to_dict())
+        np.testing.assert_equal(mine.non_tensor_batch, theirs.non_tensor_batch)
+
+    assert ours.rows.keys() == verls.rows.keys() and len(ours.rows) == (4 if outputs else 2)
+    for key, (fields, tag) in verls.rows.items():
+        assert (ours.rows[key][0].keys() - OURS, ours.rows[key][1]) == (fields.keys(), tag)
+        for name in fields.keys() - {"metrics"}:  # which are timings
+            np.testing.assert_equal(*(np.asarray(row[name]) for row in (ours.rows[key][0], fields)), name)
+
+
+def test_rows_are_stored_together_only_if_their_fields_can_be_joined():
+    shapes = [{"ids": (3,)}, {"ids": (5,)}, {"ids": (5,), "more": (5,)}, {"ids": (4, 3)}, {"ids": (4, 5)}]
+    rows = [NewRow(n, {name: torch.zeros(shape) for name, shape in each.items()}, {}) for n, each in enumerate(shapes)]
+    assert [[row.key for row in batch] for batch in batches(rows)] == [[0, 1], [2], [3], [4]]
 
 
 @pytest.mark.parametrize(("engine", "parameter"), [("vllm", "seed"), ("sglang", "sampling_seed")])
-def test_every_turn_of_an_episode_has_its_own_repeatable_seed(engine, parameter):
-    async def echo(request_id, sampling_params):
-        return sampling_params[parameter]
-
-    async def episode(seed):
-        _SAMPLE.set(_Sample(Draw(seed=seed), [], "loop", None, seeded=True))
-        shared = {"temperature": 1.0}
-        return [await _with_seeds(echo, engine)("id", sampling_params=shared) for _ in range(3)]
-
-    first, again, other = (asyncio.run(episode(seed)) for seed in (1, 1, 2))
-    assert first == again
-    assert len({*first, *other}) == 6
+def test_under_full_determinism_each_turn_has_a_repeatable_seed_and_each_sample_an_id(sample, engine, parameter):
+    flags = f"actor_rollout_ref.rollout.name={engine} actor_rollout_ref.rollout.full_determinism=true"
+    first, again, other = (sample(flags, outputs=[{}] * 3, grpo_position=place).requests for place in (0, 0, 1))
+    assert sorted(first, key=repr) == sorted(again, key=repr)
+    assert len({params[parameter] for _, params in first + other}) == 12
+    assert [len(list(turns)) for _, turns in itertools.groupby(sorted(name for name, _ in first + other))] == [3] * 4
 
 
-def test_under_full_determinism_each_sample_keeps_a_request_id_of_its_own():
-    async def echo(request_id):
-        return request_id
-
-    async def episode(name):
-        _SAMPLE.set(_Sample(Draw(seed=1), [], "loop", None, seeded=True, name=name))
-        return [await _with_unique_ids(echo)("det-0"), await _with_unique_ids(echo)(request_id="det-0")]
-
-    assert [asyncio.run(episode(name)) for name in ("7-0", "7-1")] == [["det-0-7-0"] * 2, ["det-0-7-1"] * 2]
+def reworded(sample, flags="", **row):
+    wordings = [[{"role": "user", "content": "x x x"}]]
+    return sample(f"grpo.options.rephrase.n=1 {flags}", recipe="ta_grpo", rephrasings=wordings, **row)
 
 
-def prompt_trained_on(anchored, outputs=1, **output):
-    """A response to a rewording with the tokens [7, 8], after a sibling showed that the original's are [5]."""
-    worker = SamplingWorker.__new__(SamplingWorker)
-    worker._anchored, worker._reports = anchored, {False: RolloutReport()}
-    result = AgentLoopOutput(prompt_ids=[7, 8], response_ids=[9], response_mask=[1], metrics={}, **output)
-
-    async def run():
-        original = asyncio.get_running_loop().create_future()
-        original.set_result([5])
-        await worker._anchor(_Sample(Draw(wording=1), [], "my_loop", original, True), [result] * outputs)
-
-    asyncio.run(run())
-    return result.prompt_ids
+@pytest.mark.parametrize(("anchor", "lengths"), [(True, [1, 1, 1, 1]), (False, [1, 1, 3, 3])])
+def test_a_rewording_is_trained_on_the_original_prompt_only_under_the_anchor(sample, anchor, lengths):
+    seen = reworded(sample, f"grpo.options.rephrase.anchor={anchor}")
+    assert sorted(tag["prompt_len"] for _, tag in seen.rows.values()) == lengths
+    assert (seen.report.draws, seen.report.rewordings, seen.report.ignored_rewordings) == (4, 2, 0)
 
 
-def test_without_the_anchor_a_row_keeps_its_own_wording():
-    assert (prompt_trained_on(anchored=True), prompt_trained_on(anchored=False, outputs=2)) == ([5], [7, 8])
+@pytest.mark.parametrize(
+    ("outputs", "cause"),
+    [([{}, {}], "scripted_turns returns several outputs"), ([{"multi_modal_data": {"images": [1]}}], "Multimodal")],
+)
+def test_what_cannot_be_anchored_is_refused_by_name(sample, outputs, cause):
+    fatal = reworded(sample, outputs=outputs).report.fatal
+    assert isinstance(fatal, ConfigError) and cause in str(fatal)
 
 
-def test_what_cannot_be_anchored_is_refused_by_name():
-    with pytest.raises(ConfigError, match="my_loop returns several outputs"):
-        prompt_trained_on(anchored=True, outputs=2)
-    with pytest.raises(ConfigError, match="Multimodal"):
-        prompt_trained_on(anchored=True, multi_modal_data={"images": ["cat.png"]})
+def test_a_prompt_that_is_too_long_stops_the_run_unless_it_may_be_cut(sample):
+    refused = sample("data.max_prompt_length=2", words="x x x")
+    assert isinstance(refused.report.fatal, DataError) and "index 3 is too long" in str(refused.report.fatal)
+    cut = sample("data.max_prompt_length=2 data.truncation=middle", words="x x x")
+    assert (cut.report.fatal, [tag["prompt_len"] for _, tag in cut.rows.values()]) == (None, [2, 2])
 
 
-@pytest.mark.parametrize(("truncation", "fits"), [("error", False), ("error", True), ("left", False)])
-def test_a_prompt_that_verl_has_cut_stops_the_run_unless_that_was_allowed(truncation, fits):
-    worker = SamplingWorker.__new__(SamplingWorker)
-    worker.config = SimpleNamespace(data=SimpleNamespace(truncation=truncation))
-    worker.rollout_config, worker._fits = SimpleNamespace(prompt_length=2), lambda messages: fits
-    output = AgentLoopOutput(prompt_ids=[7, 8], response_ids=[9], response_mask=[1], metrics={})
-    with pytest.raises(DataError, match="index 3") if (truncation, fits) == ("error", False) else nullcontext():
-        worker._refuse_if_cut({"raw_prompt": [], "index": 3}, output)
+def test_an_unknown_agent_loop_stops_the_run(sample):
+    assert "scripted_turns" in str(sample(agent_name="scripted_turn").report.fatal)
+
+
+def test_rewards_that_the_estimator_would_not_see_stop_the_run(sample):
+    fatal = sample(outputs=[{"reward_score": 0.3}, {"reward_score": 1.0}]).report.fatal
+    assert isinstance(fatal, DataError) and "different rewards" in str(fatal)
+    seen = sample(outputs=[{"reward_score": 0.0}, {"reward_score": 1.0}])
+    assert (seen.scored, [float(fields["rm_scores"].sum()) for fields, _ in seen.rows.values()]) == ([], [1.0] * 4)
+
+
+def test_a_sample_that_fails_is_counted_by_its_cause(sample):
+    seen = sample(outputs=[{"num_turns": "many"}])
+    [(cause, count)] = seen.report.failures.items()
+    assert (cause.partition(":")[0], count, seen.report.fatal, seen.status) == ("ValidationError", 2, None, "failure")

@@ -1,4 +1,4 @@
-"""The driver's side of sampling: it allocates draws where a sampler asks to, and judges the workers' reports."""
+"""The driver's side of sampling: it starts an allocator's rounds, and judges the workers' reports."""
 
 import threading
 from collections import Counter
@@ -9,15 +9,15 @@ import torch
 from tensordict import TensorDict
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ
 
-from grpo_plugins.api.pool import Pool
 from grpo_plugins.core.method import Method
 from grpo_plugins.errors import ConfigError
 from grpo_plugins.hosts.common.metrics import mean_reports
 from grpo_plugins.hosts.common.outcomes import UNSCORED, stop_if_most_failed
 from grpo_plugins.hosts.common.prompt_history import PromptHistory
 from grpo_plugins.hosts.common.selection import PromptChooser
-from grpo_plugins.hosts.verl.rollout.prompts import prompt_keys
-from grpo_plugins.hosts.verl.rollout.worker import RolloutReport, SamplingWorker
+from grpo_plugins.hosts.verl.rollout.allocation import allocate
+from grpo_plugins.hosts.verl.rollout.report import RolloutReport
+from grpo_plugins.hosts.verl.rollout.worker import SamplingWorker
 
 
 class SamplingManager(AgentLoopManagerTQ):
@@ -44,25 +44,13 @@ class SamplingManager(AgentLoopManagerTQ):
             threading.Thread(target=self._allocate, args=(prompts,), daemon=True).start()
 
     def _allocate(self, prompts: TensorDict) -> None:
-        """Sample prompts that the workers already hold, in the allocator's rounds."""
-        uids, workers, history = list(prompts["uid"]), self.agent_loop_workers, self._history
         try:
-            keys = prompt_keys(prompts)
-            sizes = prompts["__rollout_n__"] if "__rollout_n__" in prompts else [self.rollout_config.n] * len(uids)
-            pool = Pool(sum(map(int, sizes)), history.read(keys) if history else torch.zeros(len(uids), 0), prompts)
-            rewards: dict[str, list[float]] = {uid: [] for uid in uids}
-            while any(counts := self._method.allocate(pool, int(prompts["global_steps"]))):
-                for found in ray.get([worker.draw.remote(dict(zip(uids, counts, strict=True))) for worker in workers]):
-                    rewards |= found
-                pool.rewards = list(rewards.values())
-            if history:
-                history.write(keys, pool.history)
-            sizes = {"group_size_min": int(pool.drawn.min()), "group_size_max": int(pool.drawn.max())}
-            self._allocations.append(sizes | pool.reports)
+            size = self.rollout_config.n
+            self._allocations.append(allocate(self._method, prompts, size, self.agent_loop_workers, self._history))
         except Exception as error:
             self._allocation_error = error
         finally:
-            ray.get([worker.close_groups.remote(uids) for worker in workers])
+            ray.get([worker.close_groups.remote(list(prompts["uid"])) for worker in self.agent_loop_workers])
 
     def check_training(self, least_draws: int = 0) -> None:
         """Raises, with the cause, if the step cannot go on. Fewer than `least_draws` are too few to judge by."""

@@ -6,21 +6,19 @@ import faulthandler
 import inspect
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray.util.queue import Queue
 from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
 
 from grpo_plugins.hosts.verl.reward_managers import add_answer
-from grpo_plugins.hosts.verl.rollout.text_rows import RewardRequest
+from grpo_plugins.hosts.verl.rollout.reward_request import RewardRequest
 
 RESTART_GRACE = 10
 """Seconds past the limit before a worker in which nothing finishes counts as frozen."""
-RETRIES = 2
 
 
 def time_limited(function: Callable, seconds: float) -> Callable:
@@ -80,7 +78,7 @@ class GuardedRewardWorker(RewardLoopWorker):
         finally:
             self._ended += 1
 
-    async def score_text(self, request: RewardRequest) -> dict:
+    async def score_request(self, request: RewardRequest) -> dict:
         return await self.compute_score(request.as_data())
 
     async def _watch(self) -> None:
@@ -107,39 +105,3 @@ def guarded_reward_workers(trainer: Any) -> Iterator[None]:
         worker.options(name=f"reward_loop_worker_{number}").remote(manager.stored_config, manager.reward_router_address)
         for number in range(count)
     ]
-
-
-class RewardCalls:
-    """A worker's end fails all its calls. They are tried again one at a time, so that only the cause fails for good."""
-
-    def __init__(self, workers: list[Any]) -> None:
-        self._workers, self._alone = workers, asyncio.Lock()
-        self._turn: Queue | None = None
-        self._restart: asyncio.Future | None = None
-
-    async def run(self, score: Callable[[], Awaitable[None]]) -> None:
-        if await self._attempt(score):
-            return
-        async with self._alone:
-            # A queue with one place is a lock among all the agent-loop workers.
-            if self._turn is None:
-                self._turn = Queue(1, {"name": "grpo_reward_retries", "get_if_exists": True, "num_cpus": 0})
-            await self._turn.put_async(None)
-            try:
-                for _ in range(RETRIES):
-                    if await self._attempt(score):
-                        return
-            finally:
-                await self._turn.get_async()
-        raise RuntimeError("the reward function froze or crashed its process")
-
-    async def _attempt(self, score: Callable[[], Awaitable[None]]) -> bool:
-        if self._restart:
-            await self._restart  # raises, with the cause, if a worker cannot start at all
-        try:
-            await score()
-        except ray.exceptions.RayActorError:
-            ready = [worker.__ray_ready__.options(max_task_retries=-1).remote() for worker in self._workers]
-            self._restart = asyncio.gather(*ready)
-            return False
-        return True

@@ -1,0 +1,44 @@
+"""What an agent-loop worker tells the driver about its samples."""
+
+import copy
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from grpo_plugins.errors import GrpoError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class RolloutReport:
+    """What happened in one worker since the driver last asked."""
+
+    draws: int = 0
+    failures: Counter[str] = field(default_factory=Counter)
+    fatal: GrpoError | None = None
+    samplers: list[dict[str, float]] = field(default_factory=list)
+    """What the samplers reported for each prompt."""
+    accuracies: list[tuple[int, list[Any]]] = field(default_factory=list)
+    """If the method chooses its prompts: each one's key, and the `acc` of its scored responses."""
+    rewordings: int = 0
+    ignored_rewordings: int = 0
+    """The rewordings that gave the original prompt's tokens."""
+
+    def note_error(self, error: Exception) -> None:
+        """One of our errors stops the run. Any other costs only the sample that met it."""
+        cause: Any = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+        if isinstance(cause, GrpoError):
+            self.fatal = cause
+        else:
+            logger.error("A sample failed", exc_info=error)
+            self.failures[f"{type(cause).__name__}: {cause}"[:500]] += 1
+
+    def take(self) -> "RolloutReport":
+        """Returns the report so far and empties this one, which groups in flight go on writing to."""
+        taken = copy.copy(self)
+        vars(self).update(vars(RolloutReport()))
+        return taken
