@@ -10,7 +10,7 @@ from grpo_plugins.data.questions import Messages
 from grpo_plugins.data.settings import DEFAULT_KEY_VARIABLE, DEFAULT_RETRIES, DEFAULT_TIMEOUT, RephraseSettings
 from grpo_plugins.errors import ConfigError, GrpoError
 from grpo_plugins.extras import require_extra
-from grpo_plugins.rewards.reasoning import TAGS
+from grpo_plugins.rewards.reasoning import special_tags
 
 _REFUSALS = (400, 403, 413, 422, 451)
 """The HTTP statuses that servers and their filters give for one request's content."""
@@ -180,9 +180,8 @@ class LocalModel:
         except torch.OutOfMemoryError as error:
             raise GrpoError("The model ran out of memory. Lower --concurrency.") from error
         # Some tokenizers count the tags around reasoning as special tokens, and those must stay in the text.
-        tags = "".join([*TAGS, *TAGS.values()])
         hidden = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-        hidden = {token for token in hidden if tokenizer.convert_ids_to_tokens(token) not in tags}
+        hidden -= special_tags(tokenizer)
         return [
             Reply(tokenizer.decode([token for token in reply if token not in hidden]), set(ends).isdisjoint(reply))
             for reply in tokens[:, inputs["input_ids"].shape[1] :].tolist()

@@ -1,5 +1,6 @@
 """The share of a prompt's constraints that a response meets."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from inspect import signature
@@ -9,36 +10,61 @@ from pydantic import TypeAdapter, ValidationError, validate_call
 
 from grpo_plugins.errors import DataError, raise_all, suggest
 from grpo_plugins.rewards.checkers import CHECKERS
-from grpo_plugins.rewards.reasoning import final_answer
+from grpo_plugins.rewards.reasoning import final_answer, without_tool_calls
+from grpo_plugins.rewards.text import says_nothing
 
 Arguments = Mapping[str, Any] | None
 
 _COLUMNS = TypeAdapter(tuple[list[str], list[Arguments]])
+# Tags in which a model's template or system prompt has it wrap its answer. The user never sees them.
+_OPENING_TAG = re.compile(r"(?i)<(?:final_)?answer>|<\|(?:start_(?:response|text|answer)|begin_of_solution)\|>")
+_CLOSING_TAG = re.compile(r"(?i)</(?:final_)?answer>|<\|end_(?:response|text|answer|of_solution)\|>")
+_IN_DOCUMENT = re.compile(r"```|<[?a-zA-Z]|[{\[]")
+"""How XML or JSON starts. Inside it, <answer> is the document's own."""
 
 
 def constraint_reward(
-    response: str, instruction_id_list: Iterable[str], kwargs: Iterable[Arguments], *, reasoning_opened: bool = False
+    response: str,
+    instruction_id_list: Iterable[str],
+    kwargs: Iterable[Arguments],
+    *,
+    question: str = "",
+    reasoning_opened: bool = False,
 ) -> float:
-    """The fraction of the constraints that the text after any reasoning meets. An empty answer scores 0.
+    """The fraction of the constraints that the text after any reasoning meets.
 
+    An answer that says nothing scores 0: mere punctuation, or one that only echoes the `question`.
     `reasoning_opened` says that the prompt ended with a tag such as `<think>`.
     """
-    if not isinstance(response, str):
-        raise DataError(f"The response must be text, not {type(response).__name__}.")
-    answer = final_answer(response, reasoning_opened)
-    met = _check_all(answer, instruction_id_list, kwargs)
-    return sum(met) / len(met) if answer.strip() else 0.0
+    for name, text in [("response", response), ("question", question)]:
+        if not isinstance(text, str):
+            raise DataError(f"The {name} must be text, not {type(text).__name__}.")
+    answer = _unwrapped(without_tool_calls(final_answer(response, reasoning_opened)))
+    constraints = _pair_up(instruction_id_list, kwargs)
+    met = _check_all(answer, constraints)
+    repeated = [str((arguments or {}).get("prompt_to_repeat") or "") for _, arguments in constraints]
+    return 0.0 if says_nothing(answer, [question, *repeated]) else sum(met) / len(met)
 
 
 def validate_constraints(instruction_id_list: Iterable[str], kwargs: Iterable[Arguments]) -> None:
     """Raise a DataError that names every unknown id and every missing or unusable argument."""
     # Running the checkers, on a text with letters in it, also finds a missing language model.
-    _check_all("text", instruction_id_list, kwargs)
+    _check_all("text", _pair_up(instruction_id_list, kwargs))
 
 
-def _check_all(response: str, instruction_id_list: Iterable[str], kwargs: Iterable[Arguments]) -> list[bool]:
+def _unwrapped(answer: str) -> str:
+    """The answer without the tags around it. Text outside the tags still counts, or it could hide a broken rule."""
+    if not (opening := _OPENING_TAG.search(answer)) or _IN_DOCUMENT.match(answer[: opening.start()].lstrip()):
+        return answer
+    inner = answer[opening.end() :]
+    if closings := list(_CLOSING_TAG.finditer(inner)):
+        inner = inner[: closings[-1].start()] + inner[closings[-1].end() :]
+    return (answer[: opening.start()] + inner).strip()
+
+
+def _check_all(response: str, constraints: list[tuple[str, Arguments]]) -> list[bool]:
     met, problems = [], []
-    for name, arguments in _pair_up(instruction_id_list, kwargs):
+    for name, arguments in constraints:
         if name not in CHECKERS:
             problems.append(f"Unknown constraint id {name!r}. {suggest(name, CHECKERS)}")
             continue

@@ -32,11 +32,11 @@ class _Worker:
             )
         self.started = False
 
-    def ask(self, boxed: str, reference: str, time_limit: float) -> bool:
+    def ask(self, boxed: str, reference: str, question: str, time_limit: float) -> bool:
         """The verdict; raises EOFError or OSError if the process dies first."""
         if not self.started:
             self.started = self._connection.recv()
-        self._connection.send((boxed, reference, time_limit))
+        self._connection.send((boxed, reference, question, time_limit))
         return self._connection.recv()
 
     def disconnect(self) -> None:
@@ -57,13 +57,13 @@ class _Pool:
         self._idle: deque[_Worker] = deque()
         self._workers: WeakSet[_Worker] = WeakSet()
 
-    def compare(self, boxed: str, reference: str, time_limit: float) -> bool:
+    def compare(self, boxed: str, reference: str, question: str, time_limit: float) -> bool:
         with self._slots:
             # Only the time limit says something about the answer. Any other death earns a fresh worker.
             for take_worker in (self._idle_or_new_worker, self._new_worker):
                 worker = take_worker()
                 try:
-                    verdict = worker.ask(boxed, reference, time_limit)
+                    verdict = worker.ask(boxed, reference, question, time_limit)
                 except (EOFError, OSError):
                     if (status := worker.stop()) == -signal.SIGPROF:
                         return False
@@ -96,9 +96,9 @@ class _Pool:
 _pool = _Pool()
 
 
-def compare(boxed: str, reference: str, time_limit: float) -> bool:
+def compare(boxed: str, reference: str, question: str, time_limit: float) -> bool:
     """Whether two LaTeX answers are equal. Waiting for a worker, or for one to start, uses none of the time limit."""
-    return _pool.compare(boxed, reference, time_limit)
+    return _pool.compare(boxed, reference, question, time_limit)
 
 
 def _start_afresh() -> None:

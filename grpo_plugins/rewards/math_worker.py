@@ -18,9 +18,9 @@ from grpo_plugins.rewards.equivalence import equivalent
 _ARITHMETIC_OR_NAME = re.compile(r"(?:sqrt|exp|log|[-+*/().\deE ])++|[A-Za-z]\w*")
 
 
-def _verdict(boxed: str, reference: str) -> bool:
+def _verdict(boxed: str, reference: str, question: str) -> bool:
     try:
-        return equivalent(boxed, reference)
+        return equivalent(boxed, reference, question)
     except Exception:  # SymPy raises all kinds of errors on nonsense, such as the larger of two complex numbers.
         return False
 
@@ -61,10 +61,10 @@ def serve(connection: Connection) -> None:
     with suppress(EOFError, ConnectionError):
         connection.send(True)
         while True:
-            boxed, reference, time_limit = connection.recv()
+            boxed, reference, question, time_limit = connection.recv()
             # CPU time, so that a busy machine cannot turn a right answer into a wrong one.
             signal.setitimer(signal.ITIMER_PROF, time_limit)
-            verdict = _verdict(boxed, reference)
+            verdict = _verdict(boxed, reference, question)
             signal.setitimer(signal.ITIMER_PROF, 0)
             connection.send(verdict)
 

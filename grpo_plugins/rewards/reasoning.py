@@ -9,15 +9,40 @@ from typing import Any
 TAGS = {
     "<think>": "</think>",  # DeepSeek, Qwen, GLM, OLMo and most others
     "[THINK]": "[/THINK]",  # Mistral
-    "<seed:think>": "</seed:think>",  # Seed-OSS
     "◁think▷": "◁/think▷",  # Kimi-VL
+    "<|open|>think<|sep|>": "<|close|>think<|sep|>",  # Kimi K3
     "<|channel>thought": "<channel|>",  # Gemma 4
+    "<|content_thinking|>": "<|content_text|>",  # Inkling
+    "to=self<|message|>": "to=user<|message|>",  # Muse
     "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",  # gpt-oss
 }
 """The tag that opens a block of reasoning, and the tag that closes it."""
+_THINK = r"(?:\w{1,12}[:|])?think(?:[:_]\w{1,16})?"
+_FAMILIES = {
+    rf"<{_THINK}>": rf"</{_THINK}>",  # <seed:think>, <mm:think>, <ifm|think_fast>
+    # <|START_THINKING|>, <|begin_of_thought|>, <|plamo:begin_think:plamo|>, <|think_start|>
+    r"<\|(?i:(?:\w{1,12}:)?(?:start|begin)_(?:of_)?(?:think|thought|reason)[\w:]{0,16}|think\w{0,3}_start)\|>": (
+        r"<\|(?i:(?:\w{1,12}:)?end_(?:of_)?(?:think|thought|reason)[\w:]{0,16}|think\w{0,3}_end)\|>"
+    ),
+    # gpt-oss: a header may name a recipient or a format, and only the final channel is for the user.
+    r"<\|channel\|>(?!final)": r"<\|channel\|>final[^<]{0,80}+(?:<\|constrain\|>[^<]{0,80}+)?<\|message\|>",
+}
+_OPENING = re.compile("|".join([*map(re.escape, TAGS), *_FAMILIES]))
+_CLOSING = re.compile("|".join([*map(re.escape, TAGS.values()), *_FAMILIES.values()]))
+# These could also be part of an answer, such as an element of its XML, so they count only at the very start.
+_PLAIN_WORDS = "(?i:thinking|thoughts?|reasoning|reason|scratchpad)"
+_PLAIN_OPENING = re.compile(rf"<{_PLAIN_WORDS}>|Here(?: is|'s) my thought process:")
+_PLAIN_CLOSING = re.compile(rf"</{_PLAIN_WORDS}>|Here(?: is|'s) my response:")
+_TAG_PIECE = re.compile(r"<.*?>|\[.*?\]|◁.*?▷")
+_FRAMING = re.compile(r"<\|(?:open|close)\|>(?:response|message)<\|sep\|>")  # around Kimi K3's answer
+_TOOL_CALL = re.compile(
+    r"<((?:\w{1,12}:)?(?:tool_calls?|function_calls?))>.*?(?:</\1>|\Z)"
+    r"|<\|START_ACTION\|>.*?(?:<\|END_ACTION\|>|\Z)|(?:\[TOOL_CALLS\]|<\|python_tag\|>).*"
+    r"|<[|\uff5c]tool.calls.(?:section.)?begin[|\uff5c]>.*?(?:<[|\uff5c]tool.calls.(?:section.)?end[|\uff5c]>|\Z)",
+    re.DOTALL,
+)
 ANSWER_KEY = "after_reasoning"
 """The key of `extra_info` under which a host gives a reward the result of `answer_from_tokens`."""
-_TAG_PIECE = re.compile(r"<.*?>|\[.*?\]|◁.*?▷")
 _PROMPT_ENDING = 32
 """Tokens: enough for any tag and the white space after it."""
 
@@ -28,16 +53,25 @@ def final_answer(response: str, opened: bool = False) -> str:
     A response that ends inside a block was cut off before it answered, so its answer is empty.
     `opened` says that the prompt opened a block, in which case the response has no opening tag of its own.
     """
-    ends = [response.rindex(closing) + len(closing) for closing in TAGS.values() if closing in response]
-    if opened and not ends:
-        return ""
-    answer = response[max(ends) :].lstrip() if ends else response
-    return "" if any(opening in answer for opening in TAGS) else answer
+    closings = list(_CLOSING.finditer(response))
+    if not closings and (opened or _PLAIN_OPENING.match(response.lstrip())):
+        closings = list(_PLAIN_CLOSING.finditer(response))[:1]
+        if not closings:
+            return ""
+    answer = response[closings[-1].end() :].lstrip() if closings else response
+    return "" if _OPENING.search(answer) else _FRAMING.sub("", answer)
+
+
+def without_tool_calls(answer: str) -> str:
+    """What a model says to a tool is no answer to the user."""
+    return _TOOL_CALL.sub("", answer)
 
 
 def opens_reasoning(prompt: str) -> bool:
     """Whether a prompt, with its chat template applied, ends by opening a block of reasoning."""
-    return prompt.rstrip().endswith(tuple(TAGS))
+    ending = prompt.rstrip()[-200:]
+    tags = [*_OPENING.finditer(ending), *_PLAIN_OPENING.finditer(ending)]
+    return any(tag.end() == len(ending) for tag in tags)
 
 
 def answer_from_tokens(tokenizer: Any, prompt_ids: Sequence[int], response_ids: Sequence[int]) -> str | None:
@@ -58,6 +92,9 @@ def answer_from_tokens(tokenizer: Any, prompt_ids: Sequence[int], response_ids: 
 def special_tags(tokenizer: Any) -> frozenset[int]:
     """The ids of the tokens that belong to a tag and are special."""
     pieces = {piece for pair in TAGS.items() for piece in _TAG_PIECE.findall("".join(pair))}
+    added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}  # Mistral's own class has none
+    patterns = (_OPENING, _CLOSING, _PLAIN_OPENING, _PLAIN_CLOSING)
+    pieces |= {text for text in added if any(pattern.fullmatch(text) for pattern in patterns)}
     ids = {piece: tokenizer.convert_tokens_to_ids(piece) for piece in pieces}
     return frozenset(
         token

@@ -4,6 +4,7 @@ import re
 import unicodedata
 
 _WORD = re.compile(r"\w+")
+_WORD_OR_SYMBOL = re.compile(r"[^\W_]+|[#$%&@\u2600-\u27bf\U0001f300-\U0001faff]")  # An emoji can be an answer.
 _COMPOUND_WORD = re.compile(r"\w++(?:[-'\u2019.]\w++)*+")
 _LIST_NUMBER = re.compile(r"^[ \t#*]*+\d++\.(?=[\s*])", re.MULTILINE)
 _ABBREVIATION = re.compile(r"\b(?:(?:[A-Za-z]\.){1,4}[A-Za-z]|Mrs?|Ms|Dr|Prof|St|Jr|Sr|vs)\.")
@@ -18,6 +19,21 @@ def count_words(text: str) -> int:
     # `\w` leaves out combining marks, and would cut a Hindi word at each of its vowel signs.
     unmarked = "".join(char for char in text if not unicodedata.category(char).startswith("M"))
     return len(_WORD.findall(unmarked))
+
+
+def says_nothing(answer: str, prompts: list[str]) -> bool:
+    """Whether an answer has no words of its own: none at all, or only copies of a prompt, whole or cut off."""
+    own = _spaced_words(answer)
+    for prompt in filter(None, map(_spaced_words, prompts)):
+        if prompt.startswith(own) and 2 * len(own) > len(prompt):
+            return True
+        own = own.replace(prompt, "")
+    return not own
+
+
+def _spaced_words(text: str) -> str:
+    """Each word between spaces of its own, so that one such text is found in another only at whole words."""
+    return "".join(f" {word} " for word in _WORD_OR_SYMBOL.findall(text.casefold()))
 
 
 def compound_words(text: str) -> list[str]:

@@ -255,3 +255,46 @@ def test_degenerate_output_is_scored(unit):
 )
 def test_reasoning_is_not_judged(response, name, arguments, opened, score):
     assert constraint_reward(response, [name], [arguments], reasoning_opened=opened) == score
+
+
+@pytest.mark.parametrize(
+    ("answer", "name", "arguments", "score"),
+    [
+        ('<answer>{"city": "Lund"}</answer>', "detectable_format:json_format", {}, 1),
+        ('<|START_RESPONSE|>{"city": "Lund"}<|END_RESPONSE|>', "detectable_format:json_format", {}, 1),
+        ('{"tag": "<answer>"}', "keywords:existence", {"keywords": ["<answer>"]}, 1),
+        ("<answer>\nTea. Anything else?\n</answer>\n", "startend:end_checker", {"end_phrase": "Anything else?"}, 1),
+        ('<answer> "Tea." </answer>', "startend:quotation", {}, 1),
+        (f"<answer>{ENGLISH.upper()}</answer>", "change_case:english_capital", {}, 1),
+        ("<answer>Tea is ready</answer>", "keywords:existence", {"keywords": ["answer"]}, 0),
+        ("<answer></answer>", "punctuation:no_comma", {}, 0),
+        ("<answer> ", "punctuation:no_comma", {}, 0),
+        ("Well, <answer>tea</answer>", "punctuation:no_comma", {}, 0),
+        ("<answer>just words</answer>", "detectable_format:xml_format", {}, 0),
+        ("<answer><quiz><answer>Tea</answer></quiz></answer>", "detectable_format:xml_format", {}, 1),
+        ("<quiz><answer>Tea</answer></quiz>", "detectable_format:xml_format", {}, 1),
+        ("<tool_call>look</tool_call>", "punctuation:no_comma", {}, 0),
+    ],
+)
+def test_tags_around_the_answer_are_no_part_of_it(answer, name, arguments, score):
+    assert constraint_reward(f"<think>Hm, so.</think>\n{answer}", [name], [arguments]) == score
+
+
+PROMPT = "Is the sea wet? Say yes or no. Use no commas."
+
+
+@pytest.mark.parametrize(
+    ("answer", "score"),
+    [
+        *((empty, 0) for empty in [".", '""', "***", "___"]),
+        *((echo, 0) for echo in [PROMPT, PROMPT.upper(), f'"{PROMPT}"', f"{PROMPT}\n{PROMPT}", PROMPT[:30]]),
+        *((answer, 1) for answer in ["Yes.", "no", "The sea is wet.", "Is the sea wet? Yes."]),
+    ],
+)
+def test_an_answer_needs_words_of_its_own(answer, score):
+    assert constraint_reward(answer, ["punctuation:no_comma"], [{}], question=PROMPT) == score
+
+
+def test_a_request_that_is_repeated_must_be_answered_too():
+    constraint = ["combination:repeat_prompt"], [{"prompt_to_repeat": "Is the sea wet?"}]
+    assert [constraint_reward(f"Is the sea wet?{rest}", *constraint) for rest in ("", " Yes.")] == [0, 1]

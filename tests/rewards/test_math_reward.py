@@ -9,7 +9,7 @@ import pytest
 
 from grpo_plugins import DataError
 from grpo_plugins.rewards import math_reward
-from grpo_plugins.rewards.math_answer import last_boxed
+from grpo_plugins.rewards.boxes import last_boxed
 
 TABLE = (Path(__file__).parent / "answers.txt").read_text(encoding="utf-8").splitlines()
 
@@ -113,7 +113,7 @@ def test_last_boxed(text, content):
     assert last_boxed(text) == content
 
 
-@pytest.mark.parametrize("answer", [None, "", " ", math.nan, ["2"]])
+@pytest.mark.parametrize("answer", [None, "", " ", math.nan, [], [None], {"a": 1}, r"\noindent"])
 def test_an_unusable_reference_is_an_error_even_without_a_box(answer):
     with pytest.raises(DataError, match="reference answer"):
         math_reward("no box", answer)

@@ -21,7 +21,7 @@ _CHOICE = re.compile(
 _ANOTHER_CHOICE = re.compile(r"(?<![a-zA-Z°])[A-HJ](?![a-zA-Z])|\([a-eI]\)|^ ?[a-e]$|(?i:\bor\b)|^ ?[,/]")
 
 
-def equivalent(boxed: str, reference: str) -> bool:
+def equivalent(boxed: str, reference: str, question: str = "") -> bool:
     answer, reference = tidy(boxed), tidy(reference)
     if not answer:
         return False

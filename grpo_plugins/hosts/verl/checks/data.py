@@ -153,10 +153,10 @@ class DataReview:
                 )
 
     def _check_ground_truths(self, split: Split) -> None:
-        from grpo_plugins.rewards.math_answer import _reference_text
+        from grpo_plugins.rewards.references import accepted_forms
         from grpo_plugins.rewards.scores import parse_constraints
 
-        parsers: dict[str | None, Callable] = {"math_score": _reference_text, "constraint_score": parse_constraints}
+        parsers: dict[str | None, Callable] = {"math_score": accepted_forms, "constraint_score": parse_constraints}
         parse = parsers.get(our_reward(self._config))
         if parse is None or not all("reward_model" in file.schema.names for file in split.files):
             return
