@@ -9,6 +9,7 @@ from typing import Protocol
 
 from omegaconf import DictConfig
 
+from grpo_plugins.core.gpu_pools import gpu_pools
 from grpo_plugins.core.recipe_files import ROOT
 from grpo_plugins.errors import GrpoError
 from grpo_plugins.sweep.runs import Run
@@ -40,17 +41,21 @@ class SlurmQueue:
             for run in seeds:
                 run.note_start()
                 (run.folder / "job.log").unlink(missing_ok=True)  # its last error would pass for this job's
-            folder, trainer = seeds[0].folder.parent, configs[arm.name].trainer
+            folder, pools = seeds[0].folder.parent, gpu_pools(configs[arm.name])
+            # Where pools share the allocation, each keeps the size that was checked.
+            sizes = [f"{pool.section}.n_gpus_per_node={pool.gpus_per_node}" for pool in pools if len(pools) > 1]
+            sizes += [f"{pool.section}.nnodes={pool.nodes}" for pool in pools if len(pools) > 1]
             answer = _slurm(
                 "sbatch",
                 "--parsable",
                 f"--job-name={arm.name}",
                 f"--array={','.join(str(run.seed) for run in seeds)}",
-                f"--nodes={trainer.nnodes}",
-                f"--gpus-per-node={trainer.n_gpus_per_node}",
+                f"--nodes={sum(pool.nodes for pool in pools)}",
+                f"--gpus-per-node={max(pool.gpus_per_node for pool in pools)}",
                 f"--output={str(folder).replace('%', '%%')}/seed-%a/job.log",
                 *self._options,
                 *(str(ROOT / "slurm.sh"), arm.recipe, "--seed", "%a", "--out", f"{folder}/seed-%a", *arm.overrides),
+                *sizes,
             )
             array = answer.strip().partition(";")[0]  # the rest names the cluster
             for run in seeds:

@@ -65,6 +65,7 @@ resume_other_method: false
 # Rules that were read from an engine's source. Set one to true if it does not hold for your version of the engine.
 skip_checks:
   ignored_settings: false
+  vllm_version: false
   vllm_temperature: false
   vllm_lora_rank: false
   vllm_logprobs: false
@@ -91,7 +92,7 @@ trainer:
   v1:
     trainer_mode: ${grpo_trainer:${grpo.trainer}}
     separate_async:
-      parameter_sync_step: ${grpo_updates:${data.train_batch_size},${actor_rollout_ref.actor.ppo_mini_batch_size}}
+      parameter_sync_step: ${grpo_updates:}
     sampler:
       # verl's default drops the groups that take longest, which are those with the longest answers.
       max_off_policy_strategy: wait

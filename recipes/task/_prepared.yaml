@@ -6,7 +6,7 @@ data:
   train_batch_size: 32
   max_prompt_length: 1024
   max_response_length: 1024
-  # verl would otherwise cut the start off a long prompt. Its log says how many rows this drops.
+  # A long prompt would otherwise stop the run. verl's log says how many rows this drops.
   filter_overlong_prompts: true
   seed: 1
 actor_rollout_ref:

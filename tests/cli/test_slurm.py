@@ -51,7 +51,8 @@ def test_it_trains_once_every_node_has_joined_and_then_ends_ray(submit, tmp_path
     address, joined, token, *arguments = (tmp_path / "trained").read_text().splitlines()
     assert (address, joined, len(token)) == ("a:6379", "3", 64)
     assert arguments == [
-        *("train", "dapo", "--out", "runs/slurm-12", "trainer.nnodes=3", "trainer.n_gpus_per_node=4"),
+        *("train", "dapo", "--out", "runs/slurm-12", "trainer.nnodes=${grpo_nodes_left:3,4}"),
+        "trainer.n_gpus_per_node=4",
         "data.train_files='my file;$x.parquet'",
     ]
     assert token not in done.stdout + done.stderr

@@ -1,5 +1,6 @@
 """What is refused before GPUs are booked: sizes that do not fit, and settings that verl would ignore."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -13,8 +14,10 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from grpo_plugins import ConfigError
 from grpo_plugins.hosts.verl import checks
+from grpo_plugins.hosts.verl.before_ray import BeforeRay
 from grpo_plugins.hosts.verl.checks.engines import architecture
 from grpo_plugins.hosts.verl.checks.machine import start_problems
+from grpo_plugins.hosts.verl.checks.nodes import _too_few_gpus, _unfit_gpu_nodes
 from grpo_plugins.hosts.verl.checks.preflight import checked_settings
 from grpo_plugins.hosts.verl.checks.sizes import data_parallel_ranks, megatron_warm_up, shape_problems
 
@@ -26,7 +29,7 @@ TP, PP, VPP, CP, EP, ETP = (
 )
 SEEDED_SGLANG = f"+{R}.engine_kwargs.sglang.enable_deterministic_inference=true"
 UNSCALED_SGLANG = "+ray_kwargs.ray_init.runtime_env.env_vars.SGLANG_RETURN_ORIGINAL_LOGPROB=true"
-SEPARATE = f"grpo.trainer=separate_async {R}.nnodes=1 {R}.checkpoint_engine.backend=nccl"
+SEPARATE = "grpo.trainer=separate_async"
 SHAPE = {"num_attention_heads": 28, "num_key_value_heads": 4, "num_hidden_layers": 28, "max_position_embeddings": 4096}
 
 
@@ -62,10 +65,8 @@ def test_sound_settings_are_accepted(line, ranks):
         (f"{FSDP} {A}.fsdp_config.fsdp_size=3", "fsdp_size=3 must divide"),
         (f"{MEGATRON} {TP}=4 {PP}=4", f"{TP}=4 x {PP}=4 must divide"),
         (f"{MEGATRON} {TP}=2 {EP}=8", f"{EP}=8 x {TP}=2 must divide"),
-        (f"{MEGATRON} {VPP}=2", "needs .*pipeline_model_parallel_size above 1"),
         (f"{FSDP} {A}.ppo_max_token_len_per_gpu=1000", "len_per_gpu=1024`"),
         (f"{FSDP} grpo.kl=k3 actor_rollout_ref.ref.log_prob_max_token_len_per_gpu=600", "ref.log_prob_max_token"),
-        (f"{FSDP} data.train_batch_size=4096 {R}.n=32", "131072 responses at once"),
         (f"{FSDP} {A}.fsdp_config.fsdp_size=all data.train_max_samples=all", "2 problems"),
         (f"{FSDP} data.max_prompt_length=1k", "max_prompt_length=1k"),
         # The engines
@@ -76,6 +77,8 @@ def test_sound_settings_are_accepted(line, ranks):
         (f"{FSDP} {R}.val_kwargs.top_p=0", "top_p=0: .*greater than 0"),
         (f"{FSDP} {R}.top_k=0.9", "valid integer"),
         (f"{FSDP} grpo.rollout_weight_cap=2 {R}.logprobs_mode=raw_logprobs", "logprobs_mode=processed_logprobs"),
+        (f"{FSDP} {SEPARATE} {M}.lora_rank=8", "from the initial model for the whole run"),
+        (f"{MEGATRON} {SEPARATE} {M}.lora.rank=8 {R}.name=sglang", "from the initial model for the whole run"),
         (f"{FSDP} {M}.lora_rank=1024", "up to rank 512"),
         (f"{FSDP} {R}.name=sglang {SEEDED_SGLANG}", "responses are equal"),
         (f"{FSDP} {R}.name=sglang {R}.full_determinism=true", "ignores the seeds"),
@@ -89,11 +92,14 @@ def test_sound_settings_are_accepted(line, ranks):
         (f"{FSDP} reward_model.reward_manager=dapo", "`reward.reward_manager.name=dapo`"),
         (f"{FSDP} {A}.grad_clip=0.5", f"`{A}.optim.clip_grad=0.5"),
         (f"{FSDP} data.reward_fn_key=source", "Name the column data_source"),
-        (f"{FSDP} data.filter_overlong_prompts=true {R}.prompt_length=256", "and then cuts them"),
+        (f"{FSDP} data.filter_overlong_prompts=true {R}.prompt_length=256", "and then stops at one over"),
         (f"{FSDP} {R}.val_kwargs.do_sample=true", "temperature is above 0, and it is 0"),
         (f"{FSDP} +{R}.repetition_penalty=1.1", "always sends 1"),
         (f"{FSDP} {M}.lora.rank=8", f"On fsdp2, add `{M}.lora_rank=8"),
-        (f"{FSDP} {M}.lora_rank=8 {M}.lora.dropout=0.05", "no LoRA dropout"),
+        (f"{FSDP} {M}.lora_rank=8 {M}.lora.dropout=0.05", "Only its Megatron engine"),
+        (f"{FSDP} {M}.lora_rank=8 {M}.lora.lora_plus_ratio=16", "lora_plus_ratio=16. Only its Megatron engine"),
+        (f"{FSDP} +task=math reward.preset=math_verify", "ignore reward.preset=math_verify"),
+        (f"{FSDP} actor_rollout_ref.ref.use_remove_padding=false", f"`{M}.use_remove_padding=false`"),
         (f"{FSDP} {M}.lora_adapter_path=adapter", "the adapter's rank"),
         (f"{MEGATRON} {M}.lora_rank=8", f"On megatron, add `{M}.lora.rank=8"),
         (f"{MEGATRON} {M}.lora.rank=8 {M}.lora_alpha=16", f"`{M}.lora.alpha=16"),
@@ -115,7 +121,6 @@ def test_refusals_say_what_to_change(line, message):
         (f"{MEGATRON} {TP}=4 {PP}=2 {VPP}=7 {R}.tensor_model_parallel_size=4", None),
         (f"{MEGATRON} {PP}=8 +{A}.megatron.override_transformer_config.num_layers_in_last_pipeline_stage=7", None),
         (f"{FSDP} {R}.tensor_model_parallel_size=8", "28 attention heads"),
-        (f"{FSDP} {A}.ulysses_sequence_parallel_size=7", "4 for keys"),
         (f"{MEGATRON} {TP}=8", "28 attention heads"),
         (f"{MEGATRON} {PP}=8", "the model's layers (28)"),
         (f"{MEGATRON} {EP}=2", "the model's experts"),
@@ -201,6 +206,7 @@ def test_a_recipes_optimiser_means_the_same_on_megatron():
         ("", 0, "", "or use +machine=cpu"),
         ("", 8, "trainer.nnodes=2", "trainer.nnodes=1 trainer.n_gpus_per_node=8"),
         ("", 8, "", "grpo-plugins[vllm]"),
+        ("", 8, f"{SEPARATE} {R}.n_gpus_per_node=2", "trainer.n_gpus_per_node=6"),
     ],
 )
 def test_what_starting_needs_of_this_machine(monkeypatch, tmp_path, address, gpus, flags, message):
@@ -210,3 +216,40 @@ def test_what_starting_needs_of_this_machine(monkeypatch, tmp_path, address, gpu
     config = configured(f"{FSDP} {flags}")
     assert [message in problem for problem in start_problems(config, tmp_path)] == [True] * bool(message)
     assert "Ray deletes" in next(start_problems(config, tmp_path / "working_dir_files/_ray_pkg_1/runs"))
+
+
+@pytest.mark.parametrize(("version", "refused"), [("0.33.1", True), ("0.34.0rc1", False), ("0.35.0+cu130", False)])
+def test_a_vllm_that_would_hang_is_refused_on_this_machine(monkeypatch, tmp_path, capsys, version, refused):
+    (tmp_path / "vllm.py").touch()
+    (tmp_path / "vllm-0.dist-info").mkdir()
+    (tmp_path / "vllm-0.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {version}")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = configured("+machine=fsdp algorithm.adv_estimator=zscore ++ray_kwargs.ray_init.address=local")
+    with pytest.raises(SystemExit) if refused else contextlib.nullcontext():
+        BeforeRay().on_job_start(config)
+    assert ("vLLM is 0.33.1 on this machine" in capsys.readouterr().err) == refused
+
+
+def test_every_gpu_node_needs_a_new_vllm_and_what_sends_the_weights():
+    fit = {"vllm": "0.34.0", "absent_module": None}
+    nodes = {"a": fit, "b": fit | {"vllm": "0.24.0"}, "c": fit | {"absent_module": "cupy"}}
+    cupy, vllm = _unfit_gpu_nodes(configured(f"{FSDP} {SEPARATE}"), nodes)
+    assert "cupy, which is not installed on the node c" in cupy
+    assert "vLLM is 0.24.0 on the node b" in vllm
+
+
+@pytest.mark.parametrize(
+    ("flags", "nodes"),
+    [
+        ("", 4),
+        ("trainer.n_gpus_per_node=4", 4),
+        (SEPARATE, 3),
+        (f"{SEPARATE} reward.reward_model.enable_resource_pool=true reward.reward_model.nnodes=1", 2),
+        (f"{SEPARATE} {R}.nnodes=4 trainer.n_gpus_per_node=4", 4),
+    ],
+)
+def test_of_a_slurm_job_the_learner_gets_the_nodes_that_other_pools_leave(flags, nodes):
+    config = configured(f"{FSDP} trainer.nnodes=${{grpo_nodes_left:4,8}} {flags}")
+    assert config.trainer.nnodes == nodes
+    assert not list(_too_few_gpus(config, {"all": {"gpus": 32}}))
+    assert bool(list(_too_few_gpus(config, {"all": {"gpus": 24}}))) == (SEPARATE in flags)

@@ -82,14 +82,13 @@ def review(with_data):
         ("", [{}], [], "validation data has no rows"),
         (FILTER, [{}], [LONG], "validation data has no rows once"),
         ("", [{}, LONG], [{}], r"1 prompt.s. have more than 8 tokens, up to 9 .*train.parquet, row 1"),
-        ("data.truncation=right", [{}], [LONG], "data.val_files: 1 prompt.*despite data.truncation=right"),
+        ("", [{}], [LONG], "data.val_files: 1 prompt.*would stop at the first"),
         ("", [{"prompt": "x"}], [{}], "row 0: a prompt must be a list of messages"),
         ("", [{}, {"prompt": None}], [{}], "row 1: a prompt must be"),
         ("", [{}, {"prompt": user(None)}], [{}], "row 1: a prompt must be"),
         ("data.prompt_key=question", [{}], [{}], "no column 'question'. Its columns are prompt"),
         ("", [{}], [{"data_source": "absent"}], "val.parquet has no column 'data_source'"),
         ("", [{"reward_model": {"groundtruth": "1"}}], [{}], "Did you mean groundtruth"),
-        ("actor_rollout_ref.rollout.val_kwargs.n=60000", [{}], [{}, {}], "data.val_batch_size"),
         ("data.train_files=rows.csv", [{}], [{}], "verl reads only .parquet"),
         ("data.train_files=none*.parquet", [{}], [{}], "there is no file none"),
         ("+recipe=ta_grpo", [{}], [{}], "no column 'rephrasings'.*Add it with"),
@@ -111,7 +110,9 @@ def test_faults_in_the_data(review, flags, train, val, message):
 
 def test_long_prompts_that_the_user_lets_go_are_counted(review):
     assert review(FILTER, [{}, LONG, LONG])["training data"] == "3 rows; 2 over 8 tokens are dropped"
-    assert review("data.truncation=left", val=[LONG])["validation data"] == "1 rows; 1 over 8 tokens lose their start"
+    for truncation, part in {"left": "start", "right": "end", "middle": "middle"}.items():
+        found = review(f"data.truncation={truncation}", val=[LONG])["validation data"]
+        assert found == f"1 rows; 1 over 8 tokens lose their {part}"
 
 
 def test_a_prompts_length_includes_the_schemas_of_its_tools(with_data, tmp_path):

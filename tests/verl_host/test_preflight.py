@@ -22,10 +22,10 @@ from grpo_plugins.cli.check import checked_launch
 from grpo_plugins.core.recipe_files import members
 from grpo_plugins.core.registry import HOOKS, installed
 from grpo_plugins.errors import raise_all
+from grpo_plugins.hosts.verl.before_ray import BeforeRay
 from grpo_plugins.hosts.verl.checks.drop_ins import drop_in_problems
 from grpo_plugins.hosts.verl.checks.preflight import checked_settings, preflight
 from grpo_plugins.hosts.verl.checks.typed_keys import typed_keys
-from grpo_plugins.hosts.verl.composition import BeforeRay
 from grpo_plugins.hosts.verl.launch import validate_as_verl
 from grpo_plugins.hosts.verl.overlap import DEFAULTS
 from grpo_plugins.hosts.verl.run.folder import describe_run
@@ -127,7 +127,11 @@ def test_settings_that_agree_are_accepted(line):
         ("+recipe=dapo +reward.reward_kwargs.overlong_buffer_cfg.enable=true", "twice"),
         ("+recipe=grpo trainer.use_v1=false", "V1 trainer"),
         ("+recipe=grpo grpo.trainer=colocate_async trainer.v1.trainer_mode=sync", "use grpo.trainer"),
-        ("+recipe=grpo grpo.trainer=separate_async", "nodes for the rollout alone"),
+        ("+recipe=grpo +data.custom_dataloader._target_=my.Loader", "data.custom_dataloader=.* conflicts"),
+        (f"+recipe=grpo grpo.loss=bypass_mode {C}.bypass_mode=true {C}.score_centering=true", "score_centering=true"),
+        (f"+recipe=grpo +{A}.policy_loss.rollout_correction.score_centering=true", "score_centering=true"),
+        (f"+recipe=grpo {R}.topk_log_probs=8", "topk_log_probs=8"),
+        (f"+machine=cpu +recipe=grpo {R}.quantization.linear=FP8_BLOCK", "no quantised weights"),
         (f"+recipe=grpo +{R}.agent.agent_loop_manager_class=my.Manager", "grpo.samplers"),
         ("+recipe=abc_grpo grpo.updates_per_rollout=1", "plain GRPO"),
         (f"+recipe=abc_grpo {A}.ppo_mini_batch_size=1024", "plain GRPO"),
@@ -159,6 +163,10 @@ def test_settings_that_agree_are_accepted(line):
         ("+papers=dapo data.max_response_length=2048", "buffer=4096 is more than"),
         ("+recipe=grpo grpo.loss=bypass_mode", "needs it"),
         # Drop-in names
+        (
+            "algorithm.adv_estimator=zscore trainer.v1.trainer_mode=separate_async actor_rollout_ref.model.lora_rank=8",
+            "does not send a LoRA adapter",
+        ),
         ("algorithm.adv_estimator=zscor", "Did you mean zscore"),
         ("algorithm.adv_estimator=dual_anchor", "column 'n_constraints'.*recipe"),
         (f"algorithm.adv_estimator=zscore {R}.agent.default_agent_loop=mine", "several outputs.*recipe"),

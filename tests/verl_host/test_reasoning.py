@@ -10,7 +10,7 @@ from support.settings import configured
 from verl import DataProto
 from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
 
-from grpo_plugins.hosts.verl.composition import BeforeRay
+from grpo_plugins.hosts.verl.before_ray import BeforeRay
 from grpo_plugins.hosts.verl.reward_managers import add_answer
 from grpo_plugins.hosts.verl.rollout.reward_guard import GuardedRewardWorker
 

@@ -43,6 +43,7 @@ def savings(line, **model):
         ("", {"model_type": "gemma2", "attn_logit_softcapping": 50.0}, "shared_prompts", "caps its attention"),
         ("", {"model_type": "qwen3_5"}, "shared_prompts", "recurrent layers"),
         (f"{A}.ulysses_sequence_parallel_size=2", {}, "lean_head shared_prompts", "sequence parallelism"),
+        (f"{A}.fsdp_config.batch_invariant=true", {}, "lean_head shared_prompts", "batch_invariant"),
         (f"{M}.lora_rank=8", {}, "", ""),
         (f"{M}.lora_rank=8 {M}.target_modules=[q_proj,lm_head]", {}, "lean_head shared_prompts", "LoRA"),
         (f"{A}.fsdp_config.full_determinism=true", {}, "shared_prompts", "full_determinism"),

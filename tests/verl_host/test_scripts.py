@@ -130,6 +130,11 @@ def test_check_puts_no_machine_under_a_gpu_scripts_flags(script, tmp_path):
         )
 
 
+def test_a_script_may_leave_the_batching_to_verls_defaults(script, tmp_path):
+    flags = [flag for flag in script if "use_dynamic_bsz" not in flag and "micro_batch_size" not in flag]
+    assert not [argument for argument in prepare_launch("grpo", flags, tmp_path).arguments if "machine=" in argument]
+
+
 @pytest.mark.parametrize("own_file", [False, True])
 def test_the_users_own_config_groups_are_found(script, tmp_path, own_file):
     (tmp_path / "site").mkdir()

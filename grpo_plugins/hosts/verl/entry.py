@@ -8,9 +8,9 @@ import verl
 from grpo_plugins.hosts.common.versions import is_allowed
 
 try:
-    import_module("grpo_plugins.hosts.verl.composition").register()
-    import_module("grpo_plugins.hosts.verl.drop_ins").register()
-    if is_allowed("verl", verl.__version__):  # the two above need only verl's public registries
+    for module in ("search_path", "resolvers", "drop_ins"):
+        import_module(f"grpo_plugins.hosts.verl.{module}").register()
+    if is_allowed("verl", verl.__version__):  # those above need only verl's public registries
         import_module("grpo_plugins.hosts.verl.local").register()
 except Exception:
     # verl hides a plugin's failure at DEBUG level.

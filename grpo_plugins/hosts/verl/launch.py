@@ -34,8 +34,11 @@ from grpo_plugins.hosts.verl.settings import ACTOR, ROLLOUT, get, method_of, use
 from grpo_plugins.toys.assets import MODULES as TOYS
 
 GROUPS = ("machine", "task")
-# verl does not start without one of these, so every script has one.
-BATCHING = (f"{ACTOR}.use_dynamic_bsz", f"{ACTOR}.ppo_micro_batch_size_per_gpu", f"{ACTOR}.ppo_micro_batch_size")
+# A script of verl's names its estimator, since the default needs a critic, or at least says how to batch.
+SCRIPT_KEYS = (
+    "algorithm.adv_estimator",
+    *(f"{ACTOR}.{name}" for name in ("use_dynamic_bsz", "ppo_micro_batch_size_per_gpu", "ppo_micro_batch_size")),
+)
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ def _default_machine(flags: list[str], own: DictConfig, task: str | None) -> str
     """None for the flags of a whole verl script, which is checked and run as it is."""
     given = {key_of(flag): flag.partition("=")[2].strip("'\"") for flag in flags}
     engine = given.get(f"{ROLLOUT}.name") or get(own, f"{ROLLOUT}.name") or ROLLOUT_NAME
-    if engine != ROLLOUT_NAME and any(key in given for key in BATCHING):
+    if engine != ROLLOUT_NAME and any(key in given for key in SCRIPT_KEYS):
         return None
     if given.get("model_engine") == "megatron":
         return "megatron"

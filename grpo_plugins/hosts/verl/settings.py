@@ -15,6 +15,8 @@ CORRECTION = "algorithm.rollout_correction"
 FSDP = ("fsdp", "fsdp2")
 MANAGER = "grpo_plugins.hosts.verl.rollout.manager.SamplingManager"
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+CUT_PARTS = {"left": "start", "right": "end", "middle": "middle"}
+"""What each value of data.truncation cuts out of a long prompt. Under any other, verl raises an error."""
 STALE_ROW_CAP = 2.0
 """An asynchronous trainer's rows come from older weights, so they get this cap unless something else corrects them."""
 REGISTRIES: dict[str, dict[str, Any]] = {"estimator": ADV_ESTIMATOR_REGISTRY, "loss": POLICY_LOSS_REGISTRY}
@@ -38,6 +40,13 @@ def method_of(config: DictConfig) -> Method:
     return Method(capped, response_budget=budget, host_names=verl_names())
 
 
+def adopt_trainer_mode(config: DictConfig) -> None:
+    """A script's own trainer_mode would start verl's trainer with no recipe, so it becomes grpo.trainer."""
+    v1 = config.trainer.v1
+    if not OmegaConf.is_interpolation(v1, "trainer_mode") and config.grpo.trainer in ("sync", v1.trainer_mode):
+        config.grpo.trainer, v1.trainer_mode = v1.trainer_mode, "${grpo_trainer:${grpo.trainer}}"
+
+
 def uses_verl_correction(config: DictConfig) -> bool:
     return any(get(config, f"{CORRECTION}.{key}") for key in ("rollout_is", "bypass_mode"))
 
@@ -47,8 +56,13 @@ def get(config: DictConfig, key: str) -> Any:
     return OmegaConf.select(config, key, throw_on_missing=False)
 
 
+def mini_batch_size(prompts: int, updates: int) -> int:
+    """How a recipe hands grpo.updates_per_rollout to verl. Mini-batches hold whole prompts, whatever the group size."""
+    return max(prompts // updates, 1)
+
+
 def updates_per_rollout(config: DictConfig) -> int:
-    """Mini-batches per rollout. They hold whole prompts, so the count does not depend on the group size."""
+    """The count in force, which all other code asks for. A script may have set verl's mini-batch size itself."""
     return math.ceil(config.data.train_batch_size / config.actor_rollout_ref.actor.ppo_mini_batch_size)
 
 

@@ -34,6 +34,6 @@ def skippable(check: Callable[..., Iterable[str]]) -> Callable[..., list[str]]:
     @functools.wraps(check)
     def unless_skipped(config: DictConfig, *arguments: Any) -> list[str]:
         problems = () if get(config, key) else check(config, *arguments)
-        return [f"{problem} If your version differs in this, add `{key}=true`." for problem in problems]
+        return [f"{problem} If your version differs in this, add {paste(config, {key: True})}." for problem in problems]
 
     return unless_skipped

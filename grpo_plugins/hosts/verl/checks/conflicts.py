@@ -19,7 +19,6 @@ MINI_BATCH = f"{ACTOR}.ppo_mini_batch_size"
 OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg.enable"
 # Key: the values that every recipe can work with, and why it cannot with others.
 FIXED: dict[str, tuple[list[Any], str]] = {
-    "trainer.use_v1": ([True], "A recipe needs the V1 trainer; drop-in names do not."),
     f"{ROLLOUT}.agent.agent_loop_manager_class": ([None, settings.MANAGER], "Ours runs grpo.samplers."),
     "trainer.v1.sampler.custom_sampler.path": ([None], "grpo.dynamic_sampling takes its place."),
     f"{ACTOR}.checkpoint.async_save": ([False, None], "verl never marks it as whole, so the run could not resume."),
@@ -27,6 +26,10 @@ FIXED: dict[str, tuple[list[Any], str]] = {
     "trainer.critic_warmup": ([0], "There is no critic to warm up."),
     "distillation.enabled": ([False, None], "Its loss would replace grpo.loss."),
     "skip.rollout_tq.enable": ([False, None], "Cached rollouts would bypass grpo.samplers."),
+    "data.custom_dataloader": ([None], "A recipe counts, chooses and resumes prompts through verl's own loader."),
+    f"{CORRECTION}.score_centering": ([False, None], "Its loss would replace grpo.loss."),
+    f"{ACTOR}.policy_loss.rollout_correction.score_centering": ([False, None], "Its loss would replace grpo.loss."),
+    f"{ROLLOUT}.topk_log_probs": ([0], "Only score centering reads them."),
     "algorithm.use_kl_in_reward": ([False], "A recipe has its KL in the loss, as with grpo.kl=k3."),
 }
 NO_CORRECTION = {"rollout_is": None, "rollout_rs": None, "bypass_mode": False, "loss_type": "ppo_clip"}
@@ -64,7 +67,7 @@ class Conflicts:
             yield from self._expect(key, allowed, why)
 
     def _asynchronous(self) -> Iterator[str]:
-        config, trainer = self.config, f"grpo.trainer={self.grpo.trainer}"
+        trainer = f"grpo.trainer={self.grpo.trainer}"
         if self.method.declares("anchored"):
             yield (
                 f"{trainer} trains on stale rows, and the sampler's log-probs cannot correct those that were drawn "
@@ -72,17 +75,6 @@ class Conflicts:
             )
         why = f"Under {trainer} the rows of a step depend on timing, so a run cannot be repeated."
         yield from self._expect(f"{ROLLOUT}.full_determinism", [False], why)
-        if self.grpo.trainer != "separate_async":
-            return
-        prompts, size = config.data.train_batch_size, get(config, MINI_BATCH)
-        if prompts % size:
-            yield f"Under {trainer}, {MINI_BATCH}={size} must divide data.train_batch_size={prompts}."
-        why = "The rollout gets new weights once per step."
-        yield from self._expect("trainer.v1.separate_async.parameter_sync_step", [prompts // size], why)
-        if not get(config, f"{ROLLOUT}.nnodes"):
-            yield f"{trainer} needs nodes for the rollout alone. {self._add(f'{ROLLOUT}.nnodes', 1)}"
-        if get(config, backend := f"{ROLLOUT}.checkpoint_engine.backend") == "naive":
-            yield f"{trainer} sends the weights to other GPUs. {self._add(backend, 'nccl')}"
 
     def _overlaps(self) -> Iterator[str]:
         found = overlaps(self.config, self.method)
@@ -131,8 +123,7 @@ class Conflicts:
             yield from self._expect("data.gen_batch_size", [None, 1], "grpo.dynamic_sampling draws what it lacks.")
         elif self.method.declares("chooses"):
             yield from self._expect("data.gen_batch_size", [None, 1], "A sampler chooses the prompts one by one.")
-        separate = self.grpo.trainer == "separate_async"
-        at_once = self.grpo.dynamic_sampling or self.method.allocator or self.method.declares("chooses") or separate
+        at_once = self.grpo.dynamic_sampling or self.method.allocator or self.method.declares("chooses")
         if self.config.reward.reward_model.enable and at_once:
             why = "The method needs each reward as it is sampled, so the reward model needs its own GPUs."
             yield from self._expect("reward.reward_model.enable_resource_pool", [True], why)

@@ -17,9 +17,9 @@ from grpo_plugins.hosts.common.outcomes import prompt_columns
 from grpo_plugins.hosts.common.rules import column_problems, rewording_problems
 from grpo_plugins.hosts.verl.checks.data_files import DataFile, Split
 from grpo_plugins.hosts.verl.checks.prompt_lengths import declared_tools, find_long_prompts
-from grpo_plugins.hosts.verl.checks.sizes import megatron_warm_up, storage_problems
+from grpo_plugins.hosts.verl.checks.sizes import megatron_warm_up
 from grpo_plugins.hosts.verl.rollout.prompts import prompt_fits, prompt_length
-from grpo_plugins.hosts.verl.settings import ROLLOUT, get
+from grpo_plugins.hosts.verl.settings import CUT_PARTS, ROLLOUT, get
 
 OUR_REWARDS = "pkg://grpo_plugins.rewards.scores"
 SAMPLE_ROWS = 250_000
@@ -98,8 +98,7 @@ class DataReview:
         limit = (
             data.max_prompt_length if data.filter_overlong_prompts else get(self._config, f"{ROLLOUT}.prompt_length")
         )
-        # Whatever data.truncation says, verl cuts the start off.
-        allowed = data.filter_overlong_prompts or data.truncation == "left"
+        allowed = data.filter_overlong_prompts or data.truncation in CUT_PARTS
         prompts = ((path, number, row[data.prompt_key]) for path, number, row in self._rows(split, data.prompt_key))
         loop = split.files[0].first_row.get("agent_name") or get(self._config, f"{ROLLOUT}.agent.default_agent_loop")
         tools = declared_tools(self._config) if loop == "tool_agent" else []
@@ -110,10 +109,10 @@ class DataReview:
         if found.count and not allowed:
             raise DataError(
                 f"{split.key}: {count} prompt(s) have more than {limit} tokens, up to {found.longest} ({found.where}). "
-                f"verl would cut their start off, despite data.truncation={data.truncation}. Raise "
-                "data.max_prompt_length, or drop them with `data.filter_overlong_prompts=true`."
+                "The run would stop at the first of them. Raise data.max_prompt_length, or drop them with "
+                "`data.filter_overlong_prompts=true`."
             )
-        fate = "are dropped" if data.filter_overlong_prompts else "lose their start"
+        fate = "are dropped" if data.filter_overlong_prompts else f"lose their {CUT_PARTS.get(data.truncation)}"
         note = f"{count} over {limit} tokens {fate}" if found.count else f"no prompt found over {limit} tokens"
         if found.unmeasured:
             later = "verl measures" if allowed else "the run first measures"
@@ -130,9 +129,6 @@ class DataReview:
             yield from megatron_warm_up(config, steps)
         elif not rows:
             yield f"The validation data has no rows{after}, and verl needs one."
-        elif trainer.val_before_train or trainer.test_freq > 0:
-            responses = min(data.val_batch_size or rows, rows) * get(config, f"{ROLLOUT}.val_kwargs.n")
-            yield from storage_problems(config, responses, "Without a smaller data.val_batch_size, validation")
 
     def _check_answer_format(self, split: Split) -> None:
         if our_reward(self._config) != "math_score":

@@ -7,10 +7,11 @@ from typing import Any
 from omegaconf import DictConfig
 
 from grpo_plugins.api.draws import Prompt
+from grpo_plugins.core.gpu_pools import trainer_mode
 from grpo_plugins.core.method import Method
 from grpo_plugins.hosts.verl.checks.advice import paste, skippable
 from grpo_plugins.hosts.verl.checks.conflicts import corrects_for_sampler
-from grpo_plugins.hosts.verl.settings import ACTOR, FSDP, MODEL, ROLLOUT, attention_of, get, sequence_ranks
+from grpo_plugins.hosts.verl.settings import ACTOR, FSDP, MODEL, ROLLOUT, attention_of, get, sequence_ranks, uses_lora
 
 VLLM_TEMPERATURES = (0.01, 2.0)
 """vLLM silently raises a lower one, and rejects each request with a higher one."""
@@ -22,12 +23,22 @@ RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
 
 
 def engine_problems(config: DictConfig, method: Method) -> list[str]:
-    problems = [*_training(config), *ulysses_attention(config)]
+    problems = [*_training(config), *ulysses_attention(config), *unsent_adapter(config)]
     if get(config, f"{ROLLOUT}.name") == "vllm":
         problems += [*vllm_temperature(config, method), *vllm_lora_rank(config), *vllm_logprobs(config, method)]
     if get(config, f"{ROLLOUT}.name") == "sglang":
         problems += [*sglang_seeds(config), *sglang_logprobs(config, method)]
     return problems
+
+
+def unsent_adapter(config: DictConfig) -> Iterator[str]:
+    """verl sends an adapter only to a rollout on the learner's own GPUs. Other backends get the base weights."""
+    backend, merge = get(config, f"{ROLLOUT}.checkpoint_engine.backend"), f"{MODEL}.lora.merge"
+    if trainer_mode(config) == "separate_async" and uses_lora(config) and not get(config, merge):
+        yield (
+            f"Under separate_async, verl's {backend} backend does not send a LoRA adapter, so the rollout would sample "
+            f"from the initial model for the whole run. Add `{merge}=true`."
+        )
 
 
 def mixed_engines(config: DictConfig) -> Iterator[str]:

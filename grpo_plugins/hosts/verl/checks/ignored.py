@@ -1,4 +1,4 @@
-"""Settings that verl 0.9.1 accepts and then ignores, or applies to something else."""
+"""Settings that verl accepts and then ignores, or applies to something else."""
 
 import copy
 from collections.abc import Collection, Iterator
@@ -9,17 +9,28 @@ from omegaconf import DictConfig, OmegaConf
 from grpo_plugins.dotted import flatten
 from grpo_plugins.hosts.verl.checks.advice import paste, skippable
 from grpo_plugins.hosts.verl.checks.sizes import CONTEXT, EXPERT, EXPERT_TENSOR, PIPELINE, TENSOR, VIRTUAL
-from grpo_plugins.hosts.verl.settings import ACTOR, FSDP, MODEL, ROLLOUT, get
+from grpo_plugins.hosts.verl.settings import ACTOR, CUT_PARTS, FSDP, MODEL, ROLLOUT, get
 
 OLD_REWARD_SECTIONS = ("custom_reward_function", "reward_model", "sandbox_fusion")
 # Each engine reads only its own key: (FSDP's, Megatron's).
 LORA_KEYS = [("lora_rank", "lora.rank"), ("lora_adapter_path", "lora.adapter_path"), ("lora_alpha", "lora.alpha")]
+# The keys under `lora` that only Megatron reads, with their defaults.
+MEGATRON_LORA = {
+    "dropout": 0,
+    "lora_plus_ratio": 1,
+    "experts_shared_outer_loras": False,
+    "normalize_moe_lora": False,
+    "share_expert_adapters": True,
+}
 
 
 @skippable
 def ignored_settings(config: DictConfig, typed: Collection[str]) -> list[str]:
     """`typed` holds the keys that the user gave, which count even at their default."""
     problems = [*_old_reward_keys(config, typed), *_data(config), *_sampling(config, typed), *_lora(config, typed)]
+    problems += [*_reward_preset(config), *_copies_of_model_keys(config, typed)]
+    if not config.trainer.use_v1:
+        problems.append(_ignored(config, "trainer.use_v1", "It has only its V1 trainer. Add `trainer.use_v1=true`."))
     if get(config, f"{ACTOR}.strategy") == "megatron":
         return [*problems, *_megatron(config, typed)]
     clip = get(config, f"{ACTOR}.grad_clip")
@@ -60,14 +71,27 @@ def _old_reward_keys(config: DictConfig, typed: Collection[str]) -> Iterator[str
         yield f"verl would ignore the top-level {sections}. Add {paste(config, moved)}."
 
 
+def _reward_preset(config: DictConfig) -> Iterator[str]:
+    if config.reward.preset and (function := config.reward.custom_reward_function.path):
+        yield _ignored(config, "reward.preset", f"The reward function in {function} wins. Add `reward.preset=null`.")
+
+
+def _copies_of_model_keys(config: DictConfig, typed: Collection[str]) -> Iterator[str]:
+    """These follow the model's key of the same name by default, and the engines read only that one."""
+    for name in ("actor.use_remove_padding", "ref.use_remove_padding", "actor.use_fused_kernels"):
+        key, read = f"actor_rollout_ref.{name}", f"{MODEL}.{name.partition('.')[2]}"
+        if key in typed and get(config, key) != get(config, read):
+            yield _ignored(config, key, f"Add {paste(config, {read: get(config, key)})}.")
+
+
 def _data(config: DictConfig) -> Iterator[str]:
     data, limit = config.data, config.actor_rollout_ref.rollout.prompt_length
     if data.reward_fn_key != "data_source":
         yield _ignored(config, "data.reward_fn_key", "Name the column data_source.")
-    if data.filter_overlong_prompts and limit < data.max_prompt_length and data.truncation != "left":
+    if data.filter_overlong_prompts and limit < data.max_prompt_length and data.truncation not in CUT_PARTS:
         yield (
-            f"verl keeps prompts of up to data.max_prompt_length={data.max_prompt_length} tokens, and then cuts them "
-            f"to {ROLLOUT}.prompt_length={limit}. Set only the first."
+            f"verl keeps prompts of up to data.max_prompt_length={data.max_prompt_length} tokens, and then stops at "
+            f"one over {ROLLOUT}.prompt_length={limit}. Set only the first."
         )
 
 
@@ -92,8 +116,9 @@ def _lora(config: DictConfig, typed: Collection[str]) -> Iterator[str]:
         chosen = other in typed if "alpha" in other else get(config, other)
         if chosen and get(config, other) != get(config, read):
             yield _ignored(config, other, f"On {strategy}, add {paste(config, {read: get(config, other)})}.")
-    if strategy in FSDP and get(config, f"{MODEL}.lora.dropout"):
-        yield _ignored(config, f"{MODEL}.lora.dropout", "Its FSDP engine has no LoRA dropout.")
+    for name, default in MEGATRON_LORA.items():
+        if strategy in FSDP and get(config, key := f"{MODEL}.lora.{name}") != default:
+            yield _ignored(config, key, f"Only its Megatron engine reads that. Add {paste(config, {key: default})}.")
     if strategy in FSDP and get(config, f"{MODEL}.lora_adapter_path") and not get(config, f"{MODEL}.lora_rank"):
         yield _ignored(config, f"{MODEL}.lora_adapter_path", f"Also set {MODEL}.lora_rank to the adapter's rank.")
     if strategy == "megatron" and f"{MODEL}.target_modules" in typed:

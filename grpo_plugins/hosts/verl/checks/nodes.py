@@ -10,7 +10,9 @@ from omegaconf import DictConfig, OmegaConf
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from grpo_plugins.core.config import selected_names
+from grpo_plugins.core.gpu_pools import gpu_pools
 from grpo_plugins.errors import ConfigError, raise_all
+from grpo_plugins.hosts.verl.checks.packages import missing_module, needed_modules, vllm_version
 from grpo_plugins.hosts.verl.drop_ins import chosen_drop_ins
 from grpo_plugins.hosts.verl.run.folder import HOST_PACKAGES, owners_of
 from grpo_plugins.hosts.verl.settings import ACTOR, MODEL, ROLLOUT, get, method_of
@@ -47,41 +49,57 @@ def check_nodes(config: DictConfig) -> None:
     engines = [package for name, package in ENGINE_PACKAGES.items() if name in used]
     kernels = KERNEL_PACKAGES if engines else []
     paths = _local_paths(config)
-    describe = _describer(ours | dict.fromkeys(engines + kernels, ""), list(paths))
+    describe = _describer(ours | dict.fromkeys(engines + kernels, ""), list(paths), needed_modules(config))
     try:
         ray.init(**settings | {"address": address, "log_to_driver": False})
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise ConfigError(f"Cannot join the Ray cluster at {address}: {error}") from None
     try:
-        _refuse_second_run(config, address)
+        _refuse_second_run(address)
         nodes = _ask(describe)
     finally:
         ray.shutdown()
     here = describe()
     gpu_nodes = {name: facts for name, facts in nodes.items() if facts["gpus"]}
     problems: list[str] = []
-    for name in sorted(filter(here.get, ours)):  # verl's legacy trainer runs without TransferQueue
+    for name in sorted(filter(here.get, ours)):
         problems += _differences(name, nodes, here[name], "this machine")
     for name in engines + kernels:  # a head or login node need not have them
         usual = Counter(facts[name] for facts in gpu_nodes.values() if facts[name]).most_common(1)
         if usual:
             problems += _differences(name, gpu_nodes, usual[0][0], "the other nodes")
-        elif name in engines and gpu_nodes:
-            problems.append(f"{name} is missing on {_listed(list(gpu_nodes))}. Install it on every GPU node.")
+    problems += [*_unfit_gpu_nodes(config, gpu_nodes), *_too_few_gpus(config, gpu_nodes)]
     raise_all(problems + list(_missing_paths(paths, nodes)))
 
 
-def _refuse_second_run(config: DictConfig, address: str) -> None:
+def _unfit_gpu_nodes(config: DictConfig, nodes: dict[str, dict]) -> Iterator[str]:
+    for module in needed_modules(config):
+        if lacking := [name for name, facts in nodes.items() if facts["absent_module"] == module]:
+            yield missing_module(module, _listed(lacking))
+    for version in dict.fromkeys(facts.get("vllm") for facts in nodes.values()):
+        having = [name for name, facts in nodes.items() if facts.get("vllm") == version]
+        yield from vllm_version(config, version, _listed(having))
+
+
+def _too_few_gpus(config: DictConfig, nodes: dict[str, dict]) -> Iterator[str]:
+    """verl counts for one pool at a time, and for a separate rollout only after the learner has loaded."""
+    pools, found = gpu_pools(config), sum(facts["gpus"] for facts in nodes.values())
+    if len(pools) > 1 and sum(pool.gpus for pool in pools) > found:
+        needs = " and ".join(f"{pool.nodes} x {pool.gpus_per_node} for {pool.section}" for pool in pools)
+        yield f"The cluster has {found:g} GPUs, and the run needs {needs}. Lower their nnodes or n_gpus_per_node."
+
+
+def _refuse_second_run(address: str) -> None:
     """TransferQueue has one controller for a whole cluster, and verl names its partitions alike in every run."""
     controller = {"name": "TransferQueueController", "namespace": "transfer_queue"}
-    if config.trainer.use_v1 and controller in ray.util.list_named_actors(all_namespaces=True):
+    if controller in ray.util.list_named_actors(all_namespaces=True):
         raise ConfigError(
             f"Another verl run is using the Ray cluster at {address}, and the two would train on each other's "
             "rollouts. Wait for it to end, or give this run a cluster of its own."
         )
 
 
-def _describer(packages: dict[str, str], paths: list[str]) -> Callable[[], dict[str, Any]]:
+def _describer(packages: dict[str, str], paths: list[str], modules: list[str]) -> Callable[[], dict[str, Any]]:
     # Nested, so that Ray sends its code: a node may not have this package.
     def describe() -> dict[str, Any]:
         import hashlib
@@ -90,6 +108,7 @@ def _describer(packages: dict[str, str], paths: list[str]) -> Callable[[], dict[
         import pathlib
 
         facts: dict[str, Any] = {"missing": [path for path in paths if not os.path.exists(os.path.expanduser(path))]}
+        facts["absent_module"] = next((name for name in modules if not importlib.util.find_spec(name)), None)
         for name, module in packages.items():
             try:
                 facts[name] = importlib.metadata.version(name).partition("+")[0]  # the rest names the accelerator
@@ -113,12 +132,13 @@ def _ask(describe: Callable[[], dict[str, Any]]) -> dict[str, dict[str, Any]]:
         if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU", "NPU"}:
             name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, id {node['NodeID'][:8]})"
             pinned = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            nodes[name] = task.options(scheduling_strategy=pinned).remote(), node["Resources"].keys() & {"GPU", "NPU"}
+            gpus = sum(node["Resources"].get(kind, 0) for kind in ("GPU", "NPU"))
+            nodes[name] = task.options(scheduling_strategy=pinned).remote(), gpus
     ray.wait([answer for answer, _ in nodes.values()], num_returns=len(nodes), timeout=ANSWER_SECONDS)
     found = {}
     for name, (answer, gpus) in nodes.items():
         try:
-            found[name] = ray.get(answer, timeout=1) | {"gpus": bool(gpus)}
+            found[name] = ray.get(answer, timeout=1) | {"gpus": gpus}
         except ray.exceptions.RayError as error:
             raise ConfigError(f"The node {name} did not report its versions: {error}") from None
     return found

@@ -26,10 +26,9 @@ from grpo_plugins.hosts.verl.checks.numbers import type_problems
 from grpo_plugins.hosts.verl.checks.recipe_keys import unread_keys_of_packages
 from grpo_plugins.hosts.verl.checks.sizes import shape_problems, size_problems
 from grpo_plugins.hosts.verl.checks.typed_keys import typed_keys
-from grpo_plugins.hosts.verl.composition import adopt_trainer_mode
 from grpo_plugins.hosts.verl.run.resuming import resume_problems
 from grpo_plugins.hosts.verl.run.seeds import apply_seed, seed_problems
-from grpo_plugins.hosts.verl.settings import MODEL, get, method_of
+from grpo_plugins.hosts.verl.settings import MODEL, adopt_trainer_mode, get, method_of
 
 
 class Review:
@@ -68,7 +67,7 @@ class Review:
             yield from _unused_options(method, self.typed)
         yield from local_problems(config)
         yield from engine_problems(config, method)
-        yield from size_problems(config, method)
+        yield from size_problems(config)
         yield from resume_problems(config, method)
 
     @contextlib.contextmanager

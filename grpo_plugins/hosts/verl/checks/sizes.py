@@ -33,7 +33,6 @@ TOKEN_BUDGETS = {
 }
 SERVERS = ("vllm", "sglang")
 ALL_GPUS = "trainer.nnodes x n_gpus_per_node"
-STORAGE = "transfer_queue.backend.SimpleStorage.total_storage_size"
 
 
 def gpu_count(config: DictConfig) -> int:
@@ -49,9 +48,8 @@ def rollouts_per_step(config: DictConfig, method: Method) -> int:
     return config.data.train_batch_size * config.actor_rollout_ref.rollout.n * method.group_factor
 
 
-def size_problems(config: DictConfig, method: Method) -> list[str]:
-    rollouts = storage_problems(config, rollouts_per_step(config, method), "A step")
-    return [*rollout_ranks(config), *training_ranks(config), *_token_budgets(config), *rollouts]
+def size_problems(config: DictConfig) -> list[str]:
+    return [*rollout_ranks(config), *training_ranks(config), *_token_budgets(config)]
 
 
 def _product(config: DictConfig, *keys: str) -> int:
@@ -66,9 +64,11 @@ def _must_divide(config: DictConfig, total: int, what: str, *keys: str) -> Itera
 
 @skippable
 def rollout_ranks(config: DictConfig) -> Iterator[str]:
-    pools = ["trainer"] if config.actor_rollout_ref.hybrid_engine else []
-    if config.grpo.trainer == "separate_async":
-        pools.append(ROLLOUT)
+    separate = config.grpo.trainer == "separate_async"
+    pools = [ROLLOUT] if separate else []
+    lends_gpus = not separate or config.trainer.v1.separate_async.hybrid_rollout.enable_switch
+    if config.actor_rollout_ref.hybrid_engine and lends_gpus:
+        pools.append("trainer")
     replica = _product(config, *REPLICA)
     for pool in pools:
         nodes, each = get(config, f"{pool}.nnodes"), get(config, f"{pool}.n_gpus_per_node")
@@ -92,8 +92,6 @@ def training_ranks(config: DictConfig) -> Iterator[str]:
         if get(config, EXPERT_TENSOR) or get(config, EXPERT) > 1:
             expert_tensor = EXPERT_TENSOR if get(config, EXPERT_TENSOR) else TENSOR
             yield from _must_divide(config, gpus, ALL_GPUS, EXPERT, expert_tensor, PIPELINE)
-        if get(config, VIRTUAL) and get(config, PIPELINE) == 1:
-            yield f"{VIRTUAL}={get(config, VIRTUAL)} needs {PIPELINE} above 1."
     elif strategy in FSDP:
         for role in _roles(config):
             if gpus % (size := sequence_ranks(config, role)):
@@ -120,12 +118,6 @@ def _token_budgets(config: DictConfig) -> Iterator[str]:
             return  # the later keys follow the first by default
 
 
-def storage_problems(config: DictConfig, rollouts: int, holder: str) -> Iterator[str]:
-    capacity = get(config, STORAGE)
-    if get(config, "transfer_queue.backend.storage_backend") == "SimpleStorage" and capacity and rollouts > capacity:
-        yield f"{holder} holds {rollouts} responses at once, but verl stores {capacity}. Add `{STORAGE}={rollouts}`."
-
-
 @skippable
 def megatron_warm_up(config: DictConfig, steps: int) -> Iterator[str]:
     warm_up, length = get(config, f"{ACTOR}.optim.lr_warmup_steps"), get(config, f"{ACTOR}.optim.lr_decay_steps")
@@ -143,9 +135,6 @@ def model_split(config: DictConfig, model: Mapping[str, Any]) -> Iterator[str]:
     splits = {TENSOR: _product(config, TENSOR)}
     if get(config, f"{ROLLOUT}.name") in SERVERS:
         splits[ROLLOUT_TENSOR] = get(config, ROLLOUT_TENSOR)
-    if get(config, f"{ACTOR}.strategy") in FSDP:
-        for role in _roles(config):
-            splits[f"the {role}'s ulysses_sequence_parallel_size"] = sequence_ranks(config, role)
     if heads := model.get("num_attention_heads"):
         shared = model.get("num_key_value_heads") or heads
         for key, size in splits.items():

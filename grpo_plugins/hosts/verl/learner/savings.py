@@ -104,7 +104,7 @@ def _batch_dependence(config: DictConfig, model: Mapping[str, Any]) -> Iterator[
         yield "a loaded LoRA adapter may have dropout"
     if strategy not in FSDP and any(settings.get(name) for name in EXPERT_COUNTS):
         yield f"MoE on {strategy} may have an auxiliary loss, an expert bias or a capacity limit"
-    if settings.get("fp8") or _quantised(config):
+    if settings.get("fp8") or settings.get("fp4") or get(config, f"{ACTOR}.megatron.qat.enable"):
         yield "quantisation scales depend on the rows seen"
     if kind := _length_dependent_rope(config, settings):
         yield f"{kind} RoPE takes its frequencies from the longest row of a micro-batch"
@@ -170,8 +170,14 @@ def _need_for_stock_head(config: DictConfig, model: Mapping[str, Any]) -> Iterat
     targets = get(config, f"{MODEL}.target_modules")
     if get(config, f"{MODEL}.lora_adapter_path") or (get(config, f"{MODEL}.lora_rank") and _may_match_head(targets)):
         yield "LoRA may adapt the head"
-    if actor.get("calculate_sum_pi_squared") or _quantised(config):
-        yield "calculate_sum_pi_squared and quantisation need verl's head"
+    yield from _need_for_whole_logits(config)
+
+
+def _need_for_whole_logits(config: DictConfig) -> Iterator[str]:
+    if config.actor_rollout_ref.actor.get("calculate_sum_pi_squared"):
+        yield "calculate_sum_pi_squared needs verl's plain head"
+    if any(get(config, f"actor_rollout_ref.{role}.fsdp_config.batch_invariant") for role in ("actor", "ref")):
+        yield "batch_invariant needs verl's plain head"
 
 
 def _may_match_head(targets: Any) -> bool:
@@ -195,7 +201,3 @@ def _need_for_stock_attention(config: DictConfig, model: Mapping[str, Any]) -> I
 def _longest_row(config: DictConfig) -> int:
     rollout = config.actor_rollout_ref.rollout
     return rollout.prompt_length + rollout.response_length
-
-
-def _quantised(config: DictConfig) -> bool:
-    return any(get(config, f"{ACTOR}.{engine}qat.enable") for engine in ("", "fsdp_config.", "megatron."))

@@ -4,4 +4,4 @@
 hydra:
   callbacks:
     grpo_plugins:
-      _target_: grpo_plugins.hosts.verl.composition.BeforeRay
+      _target_: grpo_plugins.hosts.verl.before_ray.BeforeRay
