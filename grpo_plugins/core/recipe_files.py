@@ -21,6 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from grpo_plugins.core.packages import BUILT_IN, clash, package_folders, plugin_packages
 from grpo_plugins.core.recipe_keys import Tree, key_problems
 from grpo_plugins.core.recipe_yaml import read_yaml
+from grpo_plugins.core.references import check_references
 from grpo_plugins.errors import ConfigError, PluginError, raise_all, suggest
 
 _PACKAGE = Path(__file__).parents[1]
@@ -155,6 +156,7 @@ def _compose(choice: str, path: Path, search: list[Path]) -> DictConfig:
         raise PluginError(f"{path} extends itself, or a file that does, through its `defaults` list.") from None
     except (HydraException, TypeError, ValueError) as error:
         raise ConfigError(f"{path} does not fit the files that it extends: {error.__cause__ or error}") from None
+    check_references(config)
     _refuse_unread_keys(path, config)
     return config
 

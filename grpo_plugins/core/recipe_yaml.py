@@ -7,6 +7,7 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from grpo_plugins.core.references import MAX_WORK, text_work
 from grpo_plugins.errors import ConfigError
 
 MAX_BYTES = 2**20
@@ -43,7 +44,7 @@ def _is_parent(entry: object) -> bool:
 
 def _check_size(root: yaml.Node | None) -> None:
     """OmegaConf copies an anchor wherever it is used, so a few lines can stand for millions of values."""
-    level, values = [root], 0
+    level, values, work = [root], 0, 0
     for _ in range(MAX_DEPTH):
         below: list[yaml.Node | None] = []
         for node in level:
@@ -51,6 +52,10 @@ def _check_size(root: yaml.Node | None) -> None:
                 below += [part for pair in node.value for part in pair]
             elif isinstance(node, yaml.SequenceNode):
                 below += node.value
+            elif isinstance(node, yaml.ScalarNode) and "${" in node.value:
+                work += text_work(node.value)  # OmegaConf parses these as it loads the file.
+            if work > MAX_WORK:
+                raise ValueError(f"it has more than {MAX_WORK:,} ${{...}} references, or too much text around them.")
             if values + len(below) > MAX_VALUES:
                 raise ValueError(f"with its anchors written out, it has more than {MAX_VALUES:,} keys and values.")
         level, values = below, values + len(below)

@@ -126,6 +126,8 @@ def test_a_failed_reward_call_fails_check_and_only_warns_train(cli, setup, tmp_p
         ("grpo actor_rollout_ref.actor.use_dynamic_bsz=false", "verl rejects the settings"),
         ("grpo grpo.kl=k3 +actor_rollout_ref.ref.fsdp_config.ofload=true", "ofload"),
         ("grpo actor_rollout_ref.model.path=/no/such/model", "Cannot load actor_rollout_ref.model.path"),
+        ("grpo data.train_batch_size=${actor_rollout_ref.actor.ppo_mini_batch_size}", "go in a circle"),
+        pytest.param("grpo seed=" + "${" * 99 + "x" + "}" * 99, "levels deep", id="nested references"),
         ("grpo data.val_files=missing.parquet", "no file missing.parquet"),
     ],
 )

@@ -7,7 +7,14 @@ from grpo_plugins import ConfigError, Method
 from grpo_plugins.core.recipe_files import load_recipe
 
 CLEAN = "defaults: [dapo]\ngrpo:\n  loss: abc  # café\n  options:\n    abc: {eps1: 0.28}\n"
+NAMES = "".join(f"ka{n}: a{n}\n" for n in range(15))
 ANCHOR_BOMB = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(9))
+
+
+def references(count, value):
+    """A recipe in which each variable refers to the one before it, as `value` spells that."""
+    lines = [f"a{n + 1}: {value.replace('@', f'a{n}')}\n" for n in range(count)]
+    return "".join(["a0: x\n", *lines, f"grpo: {{loss: '${{a{count}}}'}}"])
 
 
 @pytest.fixture
@@ -45,7 +52,16 @@ def load(tmp_path):
         pytest.param("grpo: " + "[" * 30 + "]" * 30, "20 levels", id="deep"),
         pytest.param("grpo: " + "{a: " * 5000 + "}" * 5000, "20 levels", id="deeper than Python's stack"),
         pytest.param("#" * 2**21, "1 MiB", id="large"),
-        ("grpo: {loss: '${grpo.kl}', kl: '${grpo.loss}'}", "Cannot resolve"),
+        ("grpo: {loss: '${grpo.kl}', kl: '${grpo.loss}'}", "circle, grpo.loss -> grpo.kl -> grpo.loss"),
+        ("grpo: {loss: abc}\ndata: {train_files: '${.val_files}', val_files: ['${data}']}", "circle"),
+        ("defaults: [grpo]\ngrpo: {estimator: '${algorithm.adv_estimator}'}", "circle"),
+        pytest.param(references(15, "'${@}${@}${@}'"), "more than 5,000", id="references that multiply"),
+        pytest.param(references(9, "['${@}', '${@}', '${@}']"), "more than 5,000", id="lists that multiply"),
+        pytest.param(references(15, "'${oc.select:@,1}${.@}${ @ }'"), "more than 5,000", id="other spellings"),
+        pytest.param(NAMES + references(15, "'${${k@}}${${k@}}'"), "more than 5,000", id="keys from references"),
+        pytest.param(references(300, "'${@}'"), "chain of more than 20", id="a long chain"),
+        pytest.param("grpo: {loss: '" + "${" * 200 + "x" + "}" * 200 + "'}", "8 levels", id="nested references"),
+        pytest.param("grpo: {loss: '" + "${oc.env:A,${b}}" * 50_000 + "'}", "5,000", id="many references"),
     ],
 )
 def test_a_mistake_is_refused_by_name(load, text, message):
@@ -62,6 +78,7 @@ def test_a_mistake_is_refused_by_name(load, text, message):
         (CLEAN.replace("[dapo]", "[_self_, recipe/dapo, /machine: megatron]"), "utf-8"),
         (CLEAN.replace("[dapo]", "[dapo, override /model_engine: megatron]"), "utf-8"),
         ("wide: 0.28\n" + CLEAN.replace("0.28", "'${wide}'"), "utf-8"),
+        ("size: s\nby: {s: 0.28}\n" + CLEAN.replace("0.28", "'${by.${size}}'"), "utf-8"),
         ("x-clip: &clip {eps1: 0.28}\n" + CLEAN.replace("{eps1: 0.28}", "{<<: *clip}"), "utf-8"),
         (CLEAN + "new_keys: [sandbox]\nsandbox: {port: 1}", "utf-8"),
         (CLEAN + "data: {custom_cls: {path: mine.py}}\nmy_environment: {port: 1}", "utf-8"),

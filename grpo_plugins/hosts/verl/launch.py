@@ -24,7 +24,10 @@ from grpo_plugins.api.draws import derive_seed
 from grpo_plugins.core import recipe_files
 from grpo_plugins.core.method import Method
 from grpo_plugins.core.recipe_files import OWN_RECIPE
+from grpo_plugins.core.references import check_references, text_work
 from grpo_plugins.errors import ConfigError, raise_all, suggest
+from grpo_plugins.hosts.verl.checks.data import scored_from_data
+from grpo_plugins.hosts.verl.checks.data_files import VERLS_VAL_FILES, DataFile
 from grpo_plugins.hosts.verl.checks.preflight import Review
 from grpo_plugins.hosts.verl.checks.recipe_keys import unread_keys
 from grpo_plugins.hosts.verl.checks.typed_keys import key_of
@@ -86,6 +89,12 @@ def prepare_launch(recipe: str, overrides: Sequence[str], out: Path) -> Launch:
         if toy and (task := _task_for(config)) != chosen["task"]:
             chosen = {group: name for group, name in (chosen | {"task": task}).items() if name}
             config = _compose(arguments())
+        if toy and "task" not in chosen and "machine" in {*chosen, *inherited} and (task := _prepared_task(config)):
+            chosen["task"] = task
+            config = _compose(arguments())
+        if files := _prepared_validation(config, flags):
+            flags.append(f"data.val_files=[{','.join(map(_quoted, files))}]")
+            config = _compose(arguments())
         return _checked(arguments(), config)
 
 
@@ -132,6 +141,31 @@ def _task_for(config: DictConfig) -> str | None:
     return "toy_constraints" if "n_constraints" in columns else "toy_math"
 
 
+def _training_files(config: DictConfig) -> list[Path]:
+    names = config.data.train_files
+    return [Path(str(name)).expanduser() for name in ([names] if isinstance(names, str) else names or [])]
+
+
+def _prepared_task(config: DictConfig) -> str | None:
+    """The task that `prepare` left as the data_source, if the run names no reward. verl has no rule for that name."""
+    paths = _training_files(config)
+    if get(config, "reward.custom_reward_function.path") or get(config, "custom_reward_function.path"):
+        return None
+    if get(config, "data.custom_cls.path") or not all(path.suffix == ".parquet" and path.is_file() for path in paths):
+        return None
+    files = [DataFile(str(path)) for path in paths]
+    sources = {file.first_row.get("data_source") if scored_from_data(config, file) else None for file in files}
+    return next((task for task in recipe_files.members("task") if sources == {task} and task not in TOYS), None)
+
+
+def _prepared_validation(config: DictConfig, flags: list[str]) -> list[Path]:
+    """The files that `prepare` left beside the training files, if the run names no validation data itself."""
+    if config.data.val_files != VERLS_VAL_FILES or "data.val_files" in map(key_of, flags):
+        return []
+    beside = [path.parent / f"{path.stem}.val.parquet" for path in _training_files(config)]
+    return [path for path in beside if path.is_file()]
+
+
 def _split_groups(recipe: str, overrides: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     chosen, flags = {}, []
     for override in overrides:
@@ -174,7 +208,11 @@ def _quoted(path: Path | str) -> str:
 
 
 def _compose(arguments: list[str]) -> DictConfig:
-    return compose("ppo_trainer", arguments, return_hydra_config=True)
+    for argument in arguments:
+        text_work(argument)  # It refuses what Hydra's parser would choke on.
+    config = compose("ppo_trainer", arguments, return_hydra_config=True)
+    check_references(config)
+    return config
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from grpo_plugins.api.draws import Prompt
 from grpo_plugins.core.method import Method
 from grpo_plugins.data.instructions import other_format_asked
+from grpo_plugins.data.overlap import Problem, overlap_lines
 from grpo_plugins.errors import DataError, raise_all, suggest
 from grpo_plugins.extras import require_extra
 from grpo_plugins.hosts.common.outcomes import prompt_columns
@@ -71,6 +72,19 @@ class DataReview:
             if training:
                 self._check_rephrasings(split)
         return "; ".join(notes)
+
+    def overlap(self, training: Split, validation: Split) -> str:
+        """A warning if the validation data holds problems that are trained on, and otherwise nothing."""
+        if self._config.trainer.val_only:
+            return ""
+        key = self._config.data.prompt_key
+        held_out = [
+            Problem.of(row, f"{path} ({row.get('data_source')})", key)
+            for path, _, row in self._rows(validation, key, "reward_model", "data_source")
+        ]
+        trained_on = (Problem.of(row, path, key) for path, _, row in self._rows(training, key, "reward_model"))
+        lines = overlap_lines(held_out, trained_on) if held_out else []
+        return f"Warning: validation will overstate the model. {'; '.join(lines)}" if lines else ""
 
     def _rows(self, split: Split, *columns: str) -> Iterator[tuple[str, int, dict[str, Any]]]:
         rows = ((file.path, number, row) for file in split.files for number, row in enumerate(file.rows(columns)))

@@ -15,6 +15,8 @@ from omegaconf import DictConfig
 from grpo_plugins.errors import ConfigError, DataError, raise_all
 from grpo_plugins.hosts.verl.settings import get
 
+VERLS_VAL_FILES = "~/data/rlhf/gsm8k/test.parquet"
+
 
 class DataFile:
     def __init__(self, path: str) -> None:
@@ -91,6 +93,8 @@ def find_splits(config: DictConfig, must_be_here: bool) -> list[Split]:
             here += matches
             if not name.endswith((".parquet", ".json", ".jsonl")):
                 problems.append(f"{key}: verl reads only .parquet, .json and .jsonl files, not {name}.")
+            elif not matches and must_be_here and name == VERLS_VAL_FILES:
+                problems.append(f"Set {key}: there is no file {name}, which is verl's default.")
             elif not matches and must_be_here and "://" not in name:
                 problems.append(f"{key}: there is no file {name}.")
             elif not matches:

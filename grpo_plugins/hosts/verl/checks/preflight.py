@@ -11,9 +11,11 @@ from omegaconf import DictConfig
 from grpo_plugins.core.config import selected_names
 from grpo_plugins.core.method import Method
 from grpo_plugins.core.recipe_files import check_choices
+from grpo_plugins.core.references import check_references
 from grpo_plugins.core.rehearsal import rehearse
 from grpo_plugins.errors import GrpoError, raise_all
 from grpo_plugins.hosts.verl.checks import changes, reward
+from grpo_plugins.hosts.verl.checks.agent_loops import agent_loop_problems
 from grpo_plugins.hosts.verl.checks.conflicts import Conflicts
 from grpo_plugins.hosts.verl.checks.data import DataReview, require_reward_extra
 from grpo_plugins.hosts.verl.checks.data_files import DataFile, find_splits
@@ -38,6 +40,7 @@ class Review:
     """
 
     def __init__(self, config: DictConfig) -> None:
+        check_references(config)
         check_choices(config.hydra.runtime.choices)
         raise_all([*unread_keys_of_packages(config), *seed_problems(config, typed_keys(config))])
         apply_seed(config)
@@ -89,6 +92,9 @@ class Review:
         if any(split.files for split in splits) or os.path.isdir(os.path.expanduser(get(config, f"{MODEL}.path"))):
             with self.going_on():
                 self._read_model(must_be_here)
+        if self.model is not None or not get(config, f"{MODEL}.external_lib"):
+            with self.going_on():
+                self.problems += agent_loop_problems(config, splits, must_be_here)
         if self.model is None:
             return
         data = DataReview(config, self.method, self.model.tokenizer, quick)
@@ -97,6 +103,9 @@ class Review:
                 self.findings["training data" if split.training else "validation data"] = data.of(split)
                 if split.training:
                     self.training_files = [file for file in split.files if file.length]
+        with self.going_on():
+            if splits and (overlap := data.overlap(*splits)):
+                self.findings["overlap"] = overlap
 
     def _read_model(self, must_be_here: bool) -> None:
         try:
@@ -132,6 +141,8 @@ def preflight(config: DictConfig) -> None:
         with review.going_on(), contextlib.suppress(reward.RewardUnloadable):
             review.call_reward()
     review.conclude()
+    if "overlap" in review.findings:
+        print(f"grpo-plugins: {review.findings['overlap']}")
     for line in review.changes:
         print(f"grpo-plugins: {line}")
 

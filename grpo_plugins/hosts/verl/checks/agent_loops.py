@@ -1,0 +1,47 @@
+"""Agent loops that verl will not find. It looks a name up only when it generates the first response."""
+
+from collections.abc import Iterator
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from verl.experimental.agent_loop.agent_loop import _agent_loop_registry
+from verl.utils.import_utils import resolve_config_path
+
+from grpo_plugins.errors import suggest
+from grpo_plugins.hosts.verl.checks.data_files import Split
+from grpo_plugins.hosts.verl.settings import ROLLOUT, get
+
+_DEFAULT = f"{ROLLOUT}.agent.default_agent_loop"
+_LIST = f"{ROLLOUT}.agent.agent_loop_config_path"
+# Each names code of the user's that verl imports in its workers, where it may register more loops.
+_MAY_REGISTER = (
+    f"{ROLLOUT}.agent.agent_loop_manager_class",
+    "ray_kwargs.ray_init.runtime_env.worker_process_setup_hook",
+    "ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES",
+)
+
+
+def agent_loop_problems(config: DictConfig, splits: list[Split], must_be_here: bool) -> Iterator[str]:
+    """Call it after loading the model's files, which imports `external_lib` and so registers its loops."""
+    known = set(_agent_loop_registry)
+    if path := get(config, _LIST):
+        try:
+            known |= {loop["name"] for loop in OmegaConf.load(resolve_config_path(path))}  # type: ignore[call-overload,index]
+        except OSError:
+            if must_be_here:
+                yield f"{_LIST}: there is no file {path}."
+            return
+        except (TypeError, ValueError, yaml.YAMLError, OmegaConfBaseException):
+            yield f"{_LIST}: {path} must be a YAML list of loops, such as `- {{name: mine, _target_: my.Loop}}`."
+            return
+    if any(get(config, key) for key in _MAY_REGISTER):
+        return
+    places = {get(config, _DEFAULT): _DEFAULT}
+    for file in (file for split in splits for file in split.files if "agent_name" in file.schema.names):
+        for number, row in enumerate(file.rows(["agent_name"])):
+            if row["agent_name"] not in places:
+                places[row["agent_name"]] = f"{file.path}, row {number}, agent_name"
+    for name, place in places.items():
+        if name not in known:
+            yield f"{place}: there is no agent loop {name!r}. {suggest(str(name), known)} List your own in {_LIST}."
