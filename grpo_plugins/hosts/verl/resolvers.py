@@ -18,9 +18,10 @@ from grpo_plugins.hosts.verl.settings import method_of, mini_batch_size, updates
 def _trainer(mode: str, *, _root_: DictConfig) -> str:
     require_allowed("verl", verl.__version__)
     # Importing it registers it, in the process that resolves the key and only in runs that use it.
+    from grpo_plugins.hosts.verl.evaluation.trainer import EVALUATION_TRAINER
     from grpo_plugins.hosts.verl.trainer import TRAINER_NAMES
 
-    name = TRAINER_NAMES.get(mode, mode)
+    name = EVALUATION_TRAINER if "evaluation" in _root_ else TRAINER_NAMES.get(mode, mode)  # `eval` adds that section
     # verl resolves this in the actor that is about to train. A launch from Python has met no callback by then.
     if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
         from grpo_plugins.hosts.verl.checks.preflight import checked_method

@@ -59,7 +59,7 @@ class Conflicts:
         return key in self.typed or key not in DEFAULTS or get(self.config, key) != DEFAULTS[key]
 
     def _trainer(self) -> Iterator[str]:
-        if (mode := self.config.trainer.v1.trainer_mode) != f"grpo_{self.grpo.trainer}":
+        if (mode := self.config.trainer.v1.trainer_mode) not in (f"grpo_{self.grpo.trainer}", "grpo_evaluation"):
             yield f"trainer.v1.trainer_mode={mode} conflicts with the recipe. Remove it and use grpo.trainer."
         if self.grpo.trainer != "sync":
             yield from self._asynchronous()
