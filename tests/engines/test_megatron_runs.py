@@ -1,16 +1,13 @@
-"""Whole runs through verl's own command on its Megatron engine, in bfloat16, with a warm-up and a reference model."""
+"""Resuming through verl's own command on its Megatron engine, in bfloat16, with a warm-up and a reference model."""
 
 from pathlib import Path
 
 import pytest
 from support.runs import VERL, run
-from transformers import AutoModelForCausalLM
 
-from grpo_plugins.core.exports import exported_model
-
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 OPTIM = "actor_rollout_ref.actor.optim"
-STEPS, SAVED_STEP = 14, 11
+STEPS, SAVED_STEP = 7, 4
 COMMAND = [
     *VERL,
     f"--config-dir={Path(__file__).parent / 'conf'}",
@@ -21,27 +18,8 @@ COMMAND = [
 ]
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    return run(COMMAND, tmp_path_factory.mktemp("unbroken"), timeout=1200).ok()
-
-
-def test_a_run_learns(unbroken):
-    before, after = unbroken.accuracies()
-    assert after > before + 0.15
-    assert unbroken.steps()[-1]["grpo/kl_loss"] > 0
-    assert not unbroken.survivors()
-    assert {address for address, _ in unbroken.addresses} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-
-
-def test_the_trained_model_is_found_and_loads(unbroken):
-    checkpoint = unbroken.folder / f"checkpoints/global_step_{STEPS}"
-    assert exported_model(checkpoint) == checkpoint / "actor/model/huggingface"
-    _, loading = AutoModelForCausalLM.from_pretrained(exported_model(checkpoint), output_loading_info=True)
-    assert not loading["missing_keys"]
-
-
-def test_a_resumed_run_repeats_the_unbroken_one(unbroken, tmp_path):
+def test_a_resumed_run_repeats_the_unbroken_one(tmp_path, tmp_path_factory):
+    unbroken = run(COMMAND, tmp_path_factory.mktemp("unbroken"), timeout=1200).ok()
     checkpoint = unbroken.folder / f"checkpoints/global_step_{SAVED_STEP}"
     resume = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={checkpoint}"]
     # verl's own class, as in a user's script, so that it is not the `megatron` machine that restores the rate.

@@ -2,7 +2,9 @@
 
 import pytest
 from engines.vllm_runs import VllmRun, largest_error
+from transformers import AutoModelForCausalLM
 
+from grpo_plugins.core.exports import exported_model
 from grpo_plugins.toys.assets import toy_asset
 
 pytestmark = pytest.mark.slow
@@ -14,6 +16,7 @@ def run(tmp_path_factory):
     flags = [
         "+recipe=abc_grpo",
         "+task=toy_math",
+        "grpo.kl=k3",
         f"trainer.total_training_steps={STEPS}",
         f"trainer.save_freq={STEPS}",
     ]
@@ -25,6 +28,13 @@ def test_it_learns(run):
     assert after > before + 0.15
     assert len(run.steps) == STEPS
     assert not any(step["grpo/failed_rows"] for step in run.steps)
+    assert run.steps[-1]["grpo/kl_loss"] > 0
+
+
+def test_the_trained_model_is_found_and_loads(run):
+    checkpoint = run.folder / f"saved/global_step_{STEPS}"
+    _, loading = AutoModelForCausalLM.from_pretrained(exported_model(checkpoint), output_loading_info=True)
+    assert not loading["missing_keys"]
 
 
 def test_vllm_follows_megatrons_weights_to_within_rounding(run):
@@ -32,5 +42,6 @@ def test_vllm_follows_megatrons_weights_to_within_rounding(run):
     assert largest_error(toy_asset("toy_math", "model"), run.rows(STEPS)) > 0.5
 
 
-def test_it_stays_on_loopback(run):
-    assert {address for address, _ in run.process.addresses} <= {"127.0.0.1", "::ffff:127.0.0.1"}
+def test_it_stays_on_loopback_and_leaves_no_process(run):
+    run.process.assert_on_loopback()
+    assert not run.process.survivors()

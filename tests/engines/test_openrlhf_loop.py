@@ -56,7 +56,7 @@ def train(folder, variables, recipe, task, steps, options, more_flags):
         --vllm.num_engines 1 --vllm.tensor_parallel_size 1 --vllm.enforce_eager {more_flags}
     """.split()
     done = run([sys.executable, "-m", "engines.openrlhf_on_cpu", *flags], folder, variables, timeout=1200).ok()
-    assert {address for address, _ in done.addresses} <= {"127.0.0.1", "::ffff:127.0.0.1"}
+    done.assert_on_loopback()
     assert (folder / "trained/config.json").exists()
     logged = re.findall(r"Global step \d+: (.*)", done.stdout + done.stderr)
     assert len(logged) == steps

@@ -14,14 +14,12 @@ pytestmark = pytest.mark.slow
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "model", "rollout"))
 SHORT = ["trainer.total_training_steps=2", "data.train_batch_size=8"]
 TWO_RANKS = "trainer.n_gpus_per_node=2"
-LEARNING_STEPS = 10
 LIMIT = 7  # most answers to toy_constraints end with their seventh token, and some go on
 RUNS = {
-    "abc_grpo": ["+recipe=abc_grpo", "+task=toy_math", f"trainer.total_training_steps={LEARNING_STEPS}"],
     "ta_grpo": ["+recipe=ta_grpo", "+task=toy_math", *SHORT, f"{ROLLOUT}.n=2"],
     "mdp_grpo": ["+recipe=mdp_grpo", "+task=toy_constraints", *SHORT, f"{ROLLOUT}.top_p=0.9", f"{ROLLOUT}.top_k=5"],
     "dapo": [
-        *("+recipe=dapo", "+task=toy_constraints", *SHORT, f"{ROLLOUT}.n=4", "grpo.dynamic_sampling.metric=reward"),
+        *("+recipe=dapo", "+task=toy_constraints", *SHORT, f"{ROLLOUT}.n=3", "grpo.dynamic_sampling.metric=acc"),
         *(f"data.max_response_length={LIMIT}", "grpo.options.overlong.buffer=1"),
         "grpo.shapers=[overlong,mask_truncated]",
     ],
@@ -43,7 +41,7 @@ def run_of(tmp_path_factory):
     def run_once(name):
         if name not in outcomes:
             outcomes[name] = None
-            outcomes[name] = VllmRun(tmp_path_factory.mktemp(name), *RUNS[name], validate=name == "abc_grpo")
+            outcomes[name] = VllmRun(tmp_path_factory.mktemp(name), *RUNS[name])
         return outcomes[name] or pytest.fail(f"The {name} run failed in an earlier test.")
 
     return run_once
@@ -56,7 +54,7 @@ def assert_close(found, expected):
 @pytest.mark.parametrize("name", RUNS)
 def test_every_step_trains_and_no_sample_fails(run_of, name):
     steps = run_of(name).steps
-    assert len(steps) == (LEARNING_STEPS if name == "abc_grpo" else 2)
+    assert len(steps) == 2
     for step in steps:
         assert 0 < step["actor/grad_norm"] < float("inf")
         assert not step.get("grpo/failed_rows")
@@ -64,7 +62,7 @@ def test_every_step_trains_and_no_sample_fails(run_of, name):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_stays_on_loopback(run_of, name):
-    assert {address for address, _ in run_of(name).process.addresses} <= {"127.0.0.1", "::ffff:127.0.0.1"}
+    run_of(name).process.assert_on_loopback()
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -74,7 +72,7 @@ def test_a_groups_samples_differ(run_of, name):
     assert sum(len(distinct) > 1 for distinct in answers) >= 2
 
 
-@pytest.mark.parametrize("name", ["abc_grpo", "dapo", "drop_in"])
+@pytest.mark.parametrize("name", ["dapo", "drop_in"])
 def test_a_plain_run_sends_no_seeds(run_of, name):
     assert {request["seed"] for request in run_of(name).requests} == {None}
 
@@ -86,12 +84,12 @@ def test_a_seeded_run_never_sends_a_seed_twice(run_of, name):
     assert len(set(seeds)) == len(seeds) == sum(step["grpo/rollouts"] for step in run_of(name).steps)
 
 
-@pytest.mark.parametrize("name", ["abc_grpo", "dapo", "adaptive_grpo", "drop_in"])
+@pytest.mark.parametrize("name", ["dapo", "adaptive_grpo", "drop_in"])
 def test_the_rollouts_and_the_actors_probabilities_agree_after_updates(run_of, name):
     assert max(step["training/rollout_probs_diff_mean"] for step in run_of(name).steps) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["abc_grpo", "dapo", "drop_in"])
+@pytest.mark.parametrize("name", ["dapo", "drop_in"])
 def test_vllm_samples_from_the_weights_of_the_step_before(run_of, name):
     run = run_of(name)
     last = len(run.steps)
@@ -101,11 +99,6 @@ def test_vllm_samples_from_the_weights_of_the_step_before(run_of, name):
 
 def test_the_prefix_cache_was_in_use_while_the_weights_changed(run_of):
     assert any(request["cached_tokens"] for request in run_of("dapo").requests)
-
-
-def test_abc_grpo_learns(run_of):
-    before, after = run_of("abc_grpo").accuracies()
-    assert after > before + 0.15
 
 
 def test_ta_grpo_samples_from_each_wording_and_trains_on_the_original(run_of):
@@ -137,7 +130,7 @@ def test_mdp_grpo_gets_log_probs_from_after_the_temperature_and_both_filters(run
 def test_dapo_draws_again_for_tied_groups(run_of):
     run = run_of("dapo")
     assert [len(run.groups(step)) for step in (1, 2)] == [8, 8]
-    assert len(run.requests) > 2 * 8 * 4
+    assert len(run.requests) > 2 * 8 * 3
 
 
 def test_a_response_is_truncated_only_if_the_limit_ended_it(run_of):

@@ -1,6 +1,7 @@
 """Runs the real commands in child processes, and watches what they do."""
 
 import contextlib
+import ipaddress
 import json
 import os
 import signal
@@ -50,6 +51,11 @@ class Run:
     def accuracies(self):
         records = self.metrics()
         return [v for r in records for k, v in r["data"].items() if k.startswith("val-core/") and "/acc/mean@" in k]
+
+    def assert_on_loopback(self):
+        assert self.addresses, "No address was seen at all, so the run was not watched."
+        for address, process in self.addresses:
+            assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback, f"{process} used {address}"
 
     def survivors(self):
         return [p for p in self.processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
