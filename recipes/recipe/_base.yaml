@@ -88,6 +88,8 @@ actor_rollout_ref:
     ppo_mini_batch_size: ${grpo_mini_batch:${data.train_batch_size},${grpo.updates_per_rollout}}
   rollout:
     n: 8
+    # Paused requests keep their places in the server. With verl's 1,024, the call that wakes it can find none free.
+    ray_actor_max_concurrency: 1000000
 trainer:
   v1:
     trainer_mode: ${grpo_trainer:${grpo.trainer}}

@@ -38,6 +38,7 @@ SHAPE = {"num_attention_heads": 28, "num_key_value_heads": 4, "num_hidden_layers
     [
         (f"{FSDP} {R}.name=sglang trainer.nnodes=8", 64),
         (f"{FSDP} {R}.name=sglang {R}.top_p=0.9", 8),
+        (f"{FSDP} grpo.trainer=colocate_async {R}.n=64", 8),
         (f"{FSDP} {R}.name=sglang grpo.rollout_weight_cap=2", 8),
         (f"{FSDP} {R}.name=sglang {R}.full_determinism=true {SEEDED_SGLANG}", 8),
         (f"{FSDP} trainer.nnodes=2 {R}.tensor_model_parallel_size=16 {A}.ulysses_sequence_parallel_size=4", 4),
@@ -55,6 +56,7 @@ def test_sound_settings_are_accepted(line, ranks):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        (f"{FSDP} grpo.trainer=colocate_async {R}.ray_actor_max_concurrency=1024", "up to 16384 requests in flight"),
         (f"{FSDP} trainer.nnodes=0", "greater than or equal to 1"),
         (f"{MEGATRON} {TP}=two", "valid integer"),
         (f"{FSDP} {R}.tensor_model_parallel_size=3", r"must divide trainer.n_gpus_per_node \(8\)"),

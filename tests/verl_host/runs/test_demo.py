@@ -1,7 +1,6 @@
 """The demo, from a built wheel and outside the checkout. One run serves many assertions."""
 
 import http.server
-import ipaddress
 import json
 import re
 import shutil
@@ -109,10 +108,7 @@ def test_the_run_folder(demo):
 
 
 def test_it_stays_on_loopback_and_within_memory_and_leaves_nothing(demo, proxy):
-    assert demo.addresses
-    assert [
-        seen for seen in demo.addresses if not ipaddress.ip_address(seen[0].removeprefix("::ffff:")).is_loopback
-    ] == []
+    demo.assert_on_loopback()
     assert proxy[1] == []
     assert demo.peak_memory < 6 << 30
     assert demo.survivors() == []

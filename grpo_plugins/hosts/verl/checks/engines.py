@@ -1,5 +1,6 @@
 """Settings under which a rollout or training engine would fail in mid-run, or give wrong log-probs."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from grpo_plugins.core.gpu_pools import trainer_mode
 from grpo_plugins.core.method import Method
 from grpo_plugins.hosts.verl.checks.advice import paste, skippable
 from grpo_plugins.hosts.verl.checks.conflicts import corrects_for_sampler
+from grpo_plugins.hosts.verl.checks.sizes import rollouts_per_step
 from grpo_plugins.hosts.verl.settings import ACTOR, FSDP, MODEL, ROLLOUT, attention_of, get, sequence_ranks, uses_lora
 
 VLLM_TEMPERATURES = (0.01, 2.0)
@@ -24,6 +26,7 @@ RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
 
 def engine_problems(config: DictConfig, method: Method) -> list[str]:
     problems = [*_training(config), *ulysses_attention(config), *unsent_adapter(config)]
+    problems += _server_places(config, method)
     if get(config, f"{ROLLOUT}.name") == "vllm":
         problems += [*vllm_temperature(config, method), *vllm_lora_rank(config), *vllm_logprobs(config, method)]
     if get(config, f"{ROLLOUT}.name") == "sglang":
@@ -38,6 +41,19 @@ def unsent_adapter(config: DictConfig) -> Iterator[str]:
         yield (
             f"Under separate_async, verl's {backend} backend does not send a LoRA adapter, so the rollout would sample "
             f"from the initial model for the whole run. Add `{merge}=true`."
+        )
+
+
+def _server_places(config: DictConfig, method: Method) -> Iterator[str]:
+    """Requests that wait out an update hold the server's places. If they hold all, it is never woken."""
+    key, trainer = f"{ROLLOUT}.ray_actor_max_concurrency", method.config.trainer
+    if trainer == "sync":
+        return
+    batches = math.ceil(get(config, f"trainer.v1.{trainer}.num_warmup_batches")) + 1
+    if get(config, key) <= (in_flight := batches * rollouts_per_step(config, method)):
+        yield (
+            f"{trainer} keeps up to {in_flight} requests in flight, and hangs if they fill a server's "
+            f"{get(config, key)} places. Add `{key}={2 * in_flight}`."
         )
 
 
