@@ -1,80 +1,90 @@
-"""What the adapter assumes about the insides of verl and Ray.
+"""What the adapter takes from the insides of verl and Ray.
 
-`contract.json` lists each method of verl that one of our classes overrides, with its parameters. Where ours never calls
-verl's, a later fix in verl would be lost without a sign, so the file also has a hash of verl's source.
-After reading what changed, rewrite the file with `python tests/verl_host/test_contract.py`.
+`contract.json` records the methods that we override, the functions that we import and the private names that we use:
+their parameters, and a hash of what they return. A new release of verl that changes one makes the first test name it.
+After reading what changed, rewrite the file with `PYTHONPATH=tests python tests/verl_host/test_contract.py`.
 """
 
-import hashlib
 import inspect
 import json
-import pkgutil
-from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
+from omegaconf import OmegaConf
 from ray._private import auto_init_hook, ray_constants, services
+from support import contract
+from support.rig import composed
 from verl.experimental.reward_loop import RewardLoopManager
 from verl.single_controller.base import Worker
-from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.rollout.base import get_rollout_class
+from verl.workers.rollout.llm_server import LLMServerClient
 
-import grpo_plugins.hosts.verl as adapter
-from grpo_plugins.hosts.verl.learner.lean.engine import LeanEngine
+from grpo_plugins.hosts.verl.local.server import TransformersServer
 
 RECORD = Path(__file__).with_name("contract.json")
+OPEN_SECTIONS = ("override_config", "engine_kwargs", "override_transformer_config", "override_optimizer_config")
+"""verl hands what is in these to another library, so it lists no keys for them."""
 
 
-def our_classes():
-    yield type("Lean", (LeanEngine, FSDPEngineWithLMHead), {})  # as it is put together at run time
-    for found in pkgutil.walk_packages(adapter.__path__, f"{adapter.__name__}."):
-        for _, member in inspect.getmembers(import_module(found.name), inspect.isclass):
-            if member.__module__ == found.name:
-                yield member
+def found():
+    parts = (contract.overrides, contract.imported_functions, contract.private_names)
+    return {part.__name__: dict(sorted(part().items())) for part in parts}
 
 
-def overrides():
-    """Each name of verl's, with its function and ours. Ours may come from a mixin."""
-    for ours in our_classes():
-        verls = {}
-        for base in reversed(ours.__mro__):
-            if base.__module__.startswith("verl."):
-                verls |= {name: (base, member) for name, member in vars(base).items() if is_written(member)}
-        for name, (base, theirs) in verls.items():
-            override = getattr(ours, name)
-            if is_written(override) and override.__module__.startswith("grpo_plugins."):
-                yield f"{base.__name__}.{name}", theirs, override
+def test_what_we_override_import_and_call_is_as_on_record():
+    record = json.loads(RECORD.read_text())
+    for part, now in found().items():
+        assert now == record[part], f"Read the difference, then run: PYTHONPATH=tests python {__file__}"
 
 
-def is_written(member):
-    """A function with a source, unlike those that a dataclass generates."""
-    return inspect.isfunction(member) and inspect.unwrap(member).__code__.co_filename != "<string>"
+def test_verl_provides_every_attribute_that_our_subclasses_read():
+    missing = {ours.__name__: contract.missing_attributes(ours) for ours in contract.subclasses()}
+    assert len(missing) > 10
+    assert {name: attributes for name, attributes in missing.items() if attributes} == {}
 
 
-def contract():
-    found = {}
-    for name, theirs, ours in overrides():
-        parameters = [each for each in inspect.signature(theirs).parameters if each != "_ray_trace_ctx"]  # Ray adds it
-        found[name] = ", ".join(parameters)
-        abstract = getattr(theirs, "__isabstractmethod__", False)
-        if not abstract and f"super().{theirs.__name__}" not in inspect.getsource(ours):
-            found[name] += f"; replaces {hashlib.sha256(inspect.getsource(theirs).encode()).hexdigest()[:12]}"
-    return dict(sorted(found.items()))
+def test_verl_has_every_setting_that_we_name():
+    """A key that verl has retired would read as None, and so turn a check or a saving off without a sign."""
+    configs = [composed(), composed("model_engine=megatron")]
+    keys = [key for key in contract.settings_used() if not any(section in key for section in OPEN_SECTIONS)]
+    assert len(keys) > 100
+    options = {"default": ..., "throw_on_resolution_failure": False}
+    assert sorted(key for key in keys if all(OmegaConf.select(each, key, **options) is ... for each in configs)) == []
 
 
-def test_the_methods_that_we_override_are_as_on_record():
-    assert contract() == json.loads(RECORD.read_text()), f"Read the difference, then run: python {__file__}"
+def test_a_worker_tells_its_data_parallel_rank(monkeypatch):
+    for name, value in {"WORLD_SIZE": "4", "RANK": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(Worker, "_setup_env_cuda_visible_devices", lambda self: None)
+    monkeypatch.setattr(Worker, "_configure_with_store", lambda self, store: None)  # it writes to the environment
+    worker = Worker()
+    worker._register_dispatch_collect_info("actor", dp_rank=1, is_collect=True)
+    assert worker._query_dispatch_info("actor").dp_rank == 1
 
 
-def test_other_private_names(monkeypatch):
-    assert callable(Worker._query_dispatch_info)
-    assert "return self.reward_loop_workers" in inspect.getsource(RewardLoopManager.reward_loop_worker_handles.fget)
+def test_our_rollout_server_names_every_argument_that_verl_always_sends():
+    call = inspect.getsource(LLMServerClient.generate).partition("server.generate.remote(")[2].partition("    )")[0]
+    sent = {line.split("=")[0].strip() for line in call.splitlines() if "=" in line}
+    assert sent - {"image_data", "video_data"} <= inspect.signature(TransformersServer.generate).parameters.keys()
+    assert "prompt_ids" in sent
     assert get_rollout_class("transformers").__name__ == "WeightSender"
+
+
+def test_the_reward_manager_hands_out_the_workers_that_we_put_in_it():
+    assert "return self.reward_loop_workers" in inspect.getsource(RewardLoopManager.reward_loop_worker_handles.fget)
+
+
+def test_rays_private_names(monkeypatch, request):
     assert services.find_bootstrap_address("/no/such/folder") is None
-    assert "127.0.0.1:1" not in services.find_gcs_addresses()
+    raylet = SimpleNamespace(info={"cmdline": ["raylet", "--gcs-address=127.0.0.1:1"]})
+    monkeypatch.setattr(services.psutil, "process_iter", lambda *_, **__: [raylet])
+    services.find_gcs_addresses.cache_clear()
+    request.addfinalizer(services.find_gcs_addresses.cache_clear)
+    assert services.find_gcs_addresses() == {"127.0.0.1:1"}
     assert isinstance(auto_init_hook.enable_auto_connect, bool)
     monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
     assert services.get_node_ip_address() == "127.0.0.1"
 
 
 if __name__ == "__main__":
-    RECORD.write_text(json.dumps(contract(), indent=2) + "\n")
+    RECORD.write_text(json.dumps(found(), indent=2) + "\n")
