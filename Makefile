@@ -3,6 +3,13 @@ BIN := .venv/bin
 # The tests start hundreds of processes, which would each compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
+SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+# $(call layer,NEW,BASE) makes an environment that also sees the packages of another.
+define layer
+	$(PYTHON) -m venv --clear --without-pip $(1)
+	echo "import site; site.addsitedir('$$($(2)/bin/python $(SITE_PACKAGES))')" > "$$($(1)/bin/python $(SITE_PACKAGES))/base.pth"
+endef
+
 .PHONY: demo test test-runs test-verl test-fast lint
 
 demo: .venv/installed

@@ -19,7 +19,9 @@ RUNS = {
     "ta_grpo": ["+recipe=ta_grpo", "+task=toy_math", *SHORT, f"{ROLLOUT}.n=2"],
     "mdp_grpo": ["+recipe=mdp_grpo", "+task=toy_constraints", *SHORT, f"{ROLLOUT}.top_p=0.9", f"{ROLLOUT}.top_k=5"],
     "dapo": [
-        *("+recipe=dapo", "+task=toy_constraints", *SHORT, f"{ROLLOUT}.n=3", "grpo.dynamic_sampling.metric=acc"),
+        *("+recipe=dapo", "+task=toy_constraints", "trainer.total_training_steps=2"),
+        # Its samples have no seeds, so there are enough pairs that some surely tie, and some are cut off.
+        *("data.train_batch_size=16", f"{ROLLOUT}.n=2", "grpo.dynamic_sampling.metric=reward"),
         *(f"data.max_response_length={LIMIT}", "grpo.options.overlong.buffer=1"),
         "grpo.shapers=[overlong,mask_truncated]",
     ],
@@ -129,8 +131,8 @@ def test_mdp_grpo_gets_log_probs_from_after_the_temperature_and_both_filters(run
 
 def test_dapo_draws_again_for_tied_groups(run_of):
     run = run_of("dapo")
-    assert [len(run.groups(step)) for step in (1, 2)] == [8, 8]
-    assert len(run.requests) > 2 * 8 * 3
+    assert [len(run.groups(step)) for step in (1, 2)] == [16, 16]
+    assert len(run.requests) > 2 * 16 * 2
 
 
 def test_a_response_is_truncated_only_if_the_limit_ended_it(run_of):

@@ -8,13 +8,17 @@ import re
 from collections import defaultdict
 from functools import cache
 from importlib import import_module
+from itertools import accumulate
 from pathlib import Path
 
 import verl
+from omegaconf import OmegaConf
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 import grpo_plugins.hosts.verl as adapter
+from grpo_plugins.dotted import flatten
 from grpo_plugins.hosts.verl.learner.lean.engine import LeanEngine
+from support.rig import composed
 
 SECTIONS = ("actor_rollout_ref", "algorithm", "critic", "data", "distillation", "reward", "trainer", "transfer_queue")
 KEY = re.compile(rf"(?:{'|'.join(SECTIONS)})(?:\.\w+)+")
@@ -25,6 +29,11 @@ def modules():
     """Each of the adapter's modules, with its syntax tree."""
     names = [found.name for found in pkgutil.walk_packages(adapter.__path__, f"{adapter.__name__}.")]
     return {module: ast.parse(Path(module.__file__).read_text()) for module in map(import_module, names)}
+
+
+@cache
+def _verls_sources():
+    return [path.read_text() for path in Path(verl.__file__).parent.rglob("*.py")]
 
 
 def _nodes(trees, *kinds):
@@ -115,8 +124,7 @@ def private_names():
     trees = modules().values()
     used = {node.attr for node in _nodes(trees, ast.Attribute) if re.match("_[a-z]", node.attr)} - _defined_in(trees)
     mention, found = re.compile(rf"(?:def |self\.)(?:{'|'.join(used)})\b"), defaultdict(set)
-    sources = (path.read_text() for path in Path(verl.__file__).parent.rglob("*.py"))
-    theirs = [ast.parse(source) for source in sources if mention.search(source)]
+    theirs = [ast.parse(source) for source in _verls_sources() if mention.search(source)]
     for node in _nodes(theirs, ast.FunctionDef, ast.AsyncFunctionDef):
         found[node.name].add(_call_and_result(node))
     for node in _nodes(theirs, ast.Assign, ast.AnnAssign):
@@ -136,7 +144,7 @@ def missing_attributes(ours):
     return {node.attr for node in _on_self(reading)} - verls - (_defined_in(reading) - promised) - set(dir(ours))
 
 
-def settings_used():
+def _settings_used():
     """The dotted keys of verl's config that the adapter names: in whole strings, or as attributes of a config."""
     found = set()
     for module, tree in modules().items():
@@ -152,3 +160,15 @@ def settings_used():
             path = ast.unparse(node.value if node in called else node)
             found.add(path.replace("rollout_config.", "config.actor_rollout_ref.rollout.").partition("config.")[2])
     return {key for key in found if KEY.fullmatch(key)}
+
+
+def unlisted_settings():
+    """The keys that we name and verl's YAML lacks. One that verl retires would read as None, without a sign."""
+    listed = set()
+    for config in (composed(), composed("model_engine=megatron")):
+        for key in flatten(OmegaConf.to_container(config)):
+            listed.update(accumulate(key.split("."), "{}.{}".format))
+    return {
+        key: "in verl's code" if any(key.rpartition(".")[2] in text for text in _verls_sources()) else "not in verl"
+        for key in _settings_used() - listed
+    }

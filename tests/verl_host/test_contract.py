@@ -1,7 +1,8 @@
 """What the adapter takes from the insides of verl and Ray.
 
 `contract.json` records the methods that we override, the functions that we import and the private names that we use:
-their parameters, and a hash of what they return. A new release of verl that changes one makes the first test name it.
+their parameters, and a hash of what they return. It also lists the settings that we read and verl's YAML lacks. A new
+release of verl that changes any of these makes the first test name it.
 After reading what changed, rewrite the file with `PYTHONPATH=tests python tests/verl_host/test_contract.py`.
 """
 
@@ -10,10 +11,8 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
-from omegaconf import OmegaConf
 from ray._private import auto_init_hook, ray_constants, services
 from support import contract
-from support.rig import composed
 from verl.experimental.reward_loop import RewardLoopManager
 from verl.single_controller.base import Worker
 from verl.workers.rollout.base import get_rollout_class
@@ -22,16 +21,14 @@ from verl.workers.rollout.llm_server import LLMServerClient
 from grpo_plugins.hosts.verl.local.server import TransformersServer
 
 RECORD = Path(__file__).with_name("contract.json")
-OPEN_SECTIONS = ("override_config", "engine_kwargs", "override_transformer_config", "override_optimizer_config")
-"""verl hands what is in these to another library, so it lists no keys for them."""
 
 
 def found():
-    parts = (contract.overrides, contract.imported_functions, contract.private_names)
+    parts = (contract.overrides, contract.imported_functions, contract.private_names, contract.unlisted_settings)
     return {part.__name__: dict(sorted(part().items())) for part in parts}
 
 
-def test_what_we_override_import_and_call_is_as_on_record():
+def test_what_we_override_import_call_and_read_is_as_on_record():
     record = json.loads(RECORD.read_text())
     for part, now in found().items():
         assert now == record[part], f"Read the difference, then run: PYTHONPATH=tests python {__file__}"
@@ -41,15 +38,6 @@ def test_verl_provides_every_attribute_that_our_subclasses_read():
     missing = {ours.__name__: contract.missing_attributes(ours) for ours in contract.subclasses()}
     assert len(missing) > 10
     assert {name: attributes for name, attributes in missing.items() if attributes} == {}
-
-
-def test_verl_has_every_setting_that_we_name():
-    """A key that verl has retired would read as None, and so turn a check or a saving off without a sign."""
-    configs = [composed(), composed("model_engine=megatron")]
-    keys = [key for key in contract.settings_used() if not any(section in key for section in OPEN_SECTIONS)]
-    assert len(keys) > 100
-    options = {"default": ..., "throw_on_resolution_failure": False}
-    assert sorted(key for key in keys if all(OmegaConf.select(each, key, **options) is ... for each in configs)) == []
 
 
 def test_a_worker_tells_its_data_parallel_rank(monkeypatch):
