@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from grpo_plugins.api.hooks import hookimpl
     from grpo_plugins.api.options import Count, Fraction, NonNegative, Number, Positive
     from grpo_plugins.api.pool import Pool
+    from grpo_plugins.api.sample import Sample
     from grpo_plugins.api.tokens import Tokens, bounded_exp
     from grpo_plugins.api.traits import declare
     from grpo_plugins.core.method import Method
@@ -34,6 +35,7 @@ __all__ = [
     "Pool",
     "Positive",
     "Prompt",
+    "Sample",
     "Tokens",
     "bounded_exp",
     "declare",
@@ -45,6 +47,7 @@ _MODULES = (
     "api.hooks",
     "api.traits",
     "api.options",
+    "api.sample",
     "api.draws",
     "api.groups",
     "api.tokens",

@@ -39,3 +39,11 @@ def grpo_samplers() -> Iterable[Function] | None:
 @hookspec
 def grpo_shapers() -> Iterable[Function] | None:
     """Functions `(groups: Groups, *, options) -> [groups, size]` that edit rewards or advantages."""
+
+
+@hookspec
+def grpo_rewards() -> Iterable[Function] | None:
+    """Functions `(response, reference, *, options)`, plain or async, that give a number or a dict of parts.
+
+    One with a third parameter also gets the `Sample`.
+    """

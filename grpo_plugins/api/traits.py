@@ -120,6 +120,22 @@ class AllocatorTraits(Traits):
     """How many numbers it keeps for each prompt, across steps and checkpoints."""
 
 
+@dataclass(frozen=True)
+class RewardTraits(Traits):
+    optional_columns: tuple[str, ...] = ()
+    """The columns that it reads where the data has them."""
+    needs_reference: bool = True
+    """It cannot score a row that has no reference."""
+    reference_columns: tuple[str, ...] = ("reference", "answer", "ground_truth")
+    """The columns in which `prepare` looks for the reference."""
+    instruction: str = ""
+    """What `prepare` adds to each question."""
+    check: Callable[[Mapping[str, Any]], object] | None = None
+    """Gets the options before a run, and raises GrpoError if the reward cannot work on this machine."""
+    check_reference: Callable[[Any], object] | None = None
+    """Gets each row's reference before a run, and raises DataError if it is unusable."""
+
+
 TRAITS: dict[str, type[Traits]] = {
     "estimator": EstimatorTraits,
     "shaper": ShaperTraits,
@@ -128,7 +144,10 @@ TRAITS: dict[str, type[Traits]] = {
     "sampler": DrawTraits,
     "sampler that chooses": ChooserTraits,
     "sampler that allocates": AllocatorTraits,
+    "reward": RewardTraits,
 }
+_FUNCTIONS = ("check", "check_reference")
+"""The traits whose value is itself a function."""
 _DEFAULTS = {name: value for traits in TRAITS.values() for name, value in vars(traits()).items()}
 
 
@@ -136,7 +155,7 @@ def declare(**traits: Any) -> Callable[[F], F]:
     """Attach traits to a plugin. A trait that depends on options is given as a function of the options dict."""
     if unknown := sorted(traits.keys() - _DEFAULTS.keys()):
         raise PluginError(f"declare() has no trait {unknown[0]!r}. {suggest(unknown[0], _DEFAULTS)}")
-    for name in ("columns", "signal_columns"):
+    for name in ("columns", "signal_columns", "optional_columns", "reference_columns"):
         if isinstance(traits.get(name), str):
             traits[name] = (traits[name],)
 
@@ -150,7 +169,10 @@ def declare(**traits: Any) -> Callable[[F], F]:
 def traits_of(kind: str, function: Function, options: Mapping[str, Any]) -> Traits:
     """What the function declares under these options. A trait of another kind is refused."""
     declared = getattr(function, "grpo_traits", {})
-    values = {name: value(options) if callable(value) else value for name, value in declared.items()}
+    values = {
+        name: value(options) if callable(value) and name not in _FUNCTIONS else value
+        for name, value in declared.items()
+    }
     values = {name: value for name, value in values.items() if value != _DEFAULTS[name]}
     if kind == "sampler":
         kind += " that allocates" if "allocates" in values else " that chooses" if "chooses" in values else ""

@@ -7,7 +7,7 @@ import typer
 
 
 def new(
-    kind: Annotated[str, typer.Argument(help="estimator, loss, correction, sampler or shaper.")],
+    kind: Annotated[str, typer.Argument(help="estimator, loss, correction, sampler, shaper or reward.")],
     name: Annotated[str, typer.Argument(help="The name of the plugin, its recipe and its folder, such as my_variant.")],
 ) -> None:
     """Write a plugin package in ./NAME, with a working example, a recipe and tests."""

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from grpo_plugins.data.settings import (
-    DEFAULT_KEY_VARIABLE,
     DEFAULT_RETRIES,
     DEFAULT_TEMPERATURE,
     DEFAULT_TIMEOUT,
     RephraseSettings,
 )
+from grpo_plugins.endpoints import DEFAULT_KEY_VARIABLE
 from grpo_plugins.extras import require_extra
 
 

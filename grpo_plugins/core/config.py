@@ -140,6 +140,11 @@ def bind_parts(config: MethodConfig, registry: Registry, host_names: Mapping[str
         owners = [plugin for plugin in registry.all() if plugin.name == name]
         if not owners:
             problems.append(f"grpo.options.{name} names no plugin. {suggest(name, registry.names())}")
+        elif all(owner.kind == "reward" for owner in owners):
+            problems.append(
+                f"grpo.options.{name} has no effect, since {name} is a reward. Its options go in a source's `options`, "
+                "or in reward.custom_reward_function.reward_kwargs."
+            )
         elif len(owners) == 1:
             validate(owners[0].options, config.options[name], f"grpo.options.{name}", problems)
     if plugin_faults:

@@ -24,6 +24,7 @@ HOOKS = {
     "correction": "grpo_corrections",
     "sampler": "grpo_samplers",
     "shaper": "grpo_shapers",
+    "reward": "grpo_rewards",
 }
 T = TypeVar("T", bound=Traits, covariant=True)
 
@@ -69,7 +70,7 @@ class Registry:
     def discover(cls) -> "Registry":
         """The built-ins and every entry point in the group `grpo_plugins`."""
         found = cls()
-        for package in ("estimators", "losses", "corrections", "samplers", "shapers"):
+        for package in ("estimators", "losses", "corrections", "samplers", "shapers", "rewards"):
             found.add(import_module(f"grpo_plugins.{package}"), BUILT_IN)
         for owner, entry in plugin_packages():
             try:

@@ -1,35 +1,25 @@
 """The models that write rephrasings: one behind an OpenAI-compatible endpoint, or one in this process."""
 
-import os
 import re
 from functools import cached_property
 from threading import Lock
 from typing import Any, NamedTuple, Protocol
 
 from grpo_plugins.data.questions import Messages
-from grpo_plugins.data.settings import DEFAULT_KEY_VARIABLE, DEFAULT_RETRIES, DEFAULT_TIMEOUT, RephraseSettings
+from grpo_plugins.data.settings import DEFAULT_RETRIES, DEFAULT_TIMEOUT, RephraseSettings
+from grpo_plugins.endpoints import Key, Reply, RequestRefused, read_reply
 from grpo_plugins.errors import ConfigError, GrpoError
 from grpo_plugins.extras import require_extra
 from grpo_plugins.rewards.reasoning import special_tags
 
 _REFUSALS = (400, 403, 413, 422, 451)
 """The HTTP statuses that servers and their filters give for one request's content."""
-_FINISHED = (None, "", "stop", "eos", "eos_token", "end_turn", "stop_sequence")
 _UNSUPPORTED = re.compile(r"Unsupported (?:parameter|value): \W*(max_tokens|temperature)\b")
 
 
 class Request(NamedTuple):
     messages: Messages
     seed: int
-
-
-class Reply(NamedTuple):
-    text: str
-    cut_off: bool
-
-
-class RequestRefused(GrpoError):
-    """The model will not take this request (too long, or filtered), but may take others."""
 
 
 class Backend(Protocol):
@@ -53,16 +43,10 @@ class Endpoint:
             "max_tokens": settings.max_tokens,
         }
         self._lock = Lock()
-        self._key_variable = settings.api_key_env or DEFAULT_KEY_VARIABLE
-        self._key = os.environ.get(self._key_variable, "").strip()
-        if settings.api_key_env and not self._key:
-            # Not echoed: people pass the key itself here by mistake.
-            raise ConfigError("--api-key-env must name an environment variable that is set.")
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise ConfigError(f"{self._key_variable} holds characters that cannot be part of a key.")
+        self._key = Key(settings.api_key_env, "--api-key-env")
         self._client = openai.OpenAI(
             base_url=settings.endpoint,
-            api_key=self._key or "unset",  # The client insists on a key; most local servers take any.
+            api_key=self._key.for_client(),
             max_retries=DEFAULT_RETRIES if settings.retries is None else settings.retries,
             timeout=settings.timeout or DEFAULT_TIMEOUT,
         )
@@ -77,11 +61,11 @@ class Endpoint:
         try:
             completion = create(model=self._settings.model, messages=request.messages, seed=request.seed, **options)
         except openai.AuthenticationError:
-            raise GrpoError(f"The endpoint wants a valid key in {self._key_variable}.") from None
+            raise GrpoError(f"The endpoint wants a valid key in {self._key.variable}.") from None
         except (openai.OpenAIError, ValueError) as error:
-            cause, status = self._describe(error), getattr(error, "status_code", None)
+            cause, status = self._key.hidden_in(str(error))[:400], getattr(error, "status_code", None)
         else:
-            return [_reply(completion)]
+            return [read_reply(completion)]
         if status not in _REFUSALS:
             raise GrpoError(f"The request to --endpoint failed: {cause}")
         if not self._adapt(options, cause):
@@ -103,26 +87,6 @@ class Endpoint:
             if self._options is sent:  # Otherwise another thread has already learnt more.
                 self._options = options
         return True
-
-    def _describe(self, error: Exception) -> str:
-        return (str(error).replace(self._key, "[key]") if self._key else str(error))[:400]
-
-
-def _reply(completion: Any) -> Reply:
-    """The client does not validate what a server sends, so any part may be missing."""
-    if not hasattr(completion, "choices"):
-        raise GrpoError("The endpoint's reply is not a chat completion. Check --endpoint: most end in /v1.")
-    choice = completion.choices[0] if isinstance(completion.choices, list) and completion.choices else None
-    message: Any = getattr(choice, "message", None)
-    if not hasattr(message, "content"):
-        raise RequestRefused("The reply holds no message.")
-    content = message.content or ""
-    if isinstance(content, list):  # parts, of which some may be reasoning
-        parts = [part for part in content if isinstance(part, dict) and part.get("type") == "text"]
-        content = "".join(str(part.get("text") or "") for part in parts)
-    if not isinstance(content, str):
-        raise RequestRefused("The reply's content is not text.")
-    return Reply(content, getattr(choice, "finish_reason", None) not in _FINISHED)
 
 
 class LocalModel:

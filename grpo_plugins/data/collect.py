@@ -7,13 +7,14 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from grpo_plugins.data.backends import Backend, Reply, Request, RequestRefused
+from grpo_plugins.data.backends import Backend, Request
 from grpo_plugins.data.journal import Journal
 from grpo_plugins.data.questions import Question
 from grpo_plugins.data.records import Tally
 from grpo_plugins.data.screening import Rejection, screen
 from grpo_plugins.data.settings import RephraseSettings
 from grpo_plugins.data.wording import request_messages, unwrap
+from grpo_plugins.endpoints import Reply, RequestRefused
 from grpo_plugins.errors import GrpoError
 
 # This many refusals before any reply point at the settings, not at the questions.

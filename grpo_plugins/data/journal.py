@@ -13,7 +13,7 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, BinaryIO
 
-from grpo_plugins.data.backends import Reply
+from grpo_plugins.endpoints import Reply
 from grpo_plugins.errors import DataError
 
 _VERSION_KEY = "grpo_plugins_journal"

@@ -7,7 +7,6 @@ from enum import StrEnum
 from grpo_plugins.errors import raise_all
 
 MATH_INSTRUCTION = r"Reason step by step, and put your final answer in \boxed{}."
-DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
 DEFAULT_RETRIES = 5
 DEFAULT_TIMEOUT = 120
 DEFAULT_TEMPERATURE = 0.8

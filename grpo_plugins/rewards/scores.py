@@ -1,49 +1,47 @@
-"""The rewards in the form that verl's `reward.custom_reward_function` loads: `pkg://grpo_plugins.rewards.scores`."""
+"""Every installed reward under its own name, for verl's `reward.custom_reward_function`.
 
-import json
-from collections.abc import Mapping
+Its `path` is `pkg://grpo_plugins.rewards.scores`, and its `reward_kwargs` are the reward's options. Imports have
+private names here, so that none stands in a reward's way.
+"""
+
+import inspect as _inspect
+from collections.abc import Callable
 from typing import Any
 
-from grpo_plugins.errors import DataError
-from grpo_plugins.rewards.constraints import constraint_reward, validate_constraints
-from grpo_plugins.rewards.math_answer import math_reward
-from grpo_plugins.rewards.reasoning import ANSWER_KEY
+from grpo_plugins.core import registry as _registry
+from grpo_plugins.core import rewards as _rewards
+from grpo_plugins.rewards import verified as _verified
+from grpo_plugins.rewards import verl_form as _verl_form
+
+_VERLS_OWN_ARGUMENTS = ("reward_router_address", "reward_model_tokenizer")
 
 
 def math_score(
     data_source: str, solution_str: str, ground_truth: str, extra_info: Any = None, **_: Any
 ) -> dict[str, float]:
-    """`ground_truth` is the reference answer."""
-    score = math_reward(_judged_text(solution_str, extra_info), ground_truth)
-    return {"score": score, "acc": score}
+    """The reward `math`."""
+    return _verified.math(*_verl_form.plugin_arguments(solution_str, ground_truth, extra_info))
 
 
 def constraint_score(
     data_source: str, solution_str: str, ground_truth: str, extra_info: Any = None, **_: Any
-) -> dict[str, float | int]:
-    """`score` is the fraction of the constraints met, and `acc` is 1.0 only if all are."""
-    ids, kwargs = parse_constraints(ground_truth)
-    score = constraint_reward(_judged_text(solution_str, extra_info), ids, kwargs)
-    return {"score": score, "acc": float(score == 1), "n_constraints": len(ids)}
+) -> dict[str, float]:
+    """The reward `constraints`."""
+    return _verified.constraints(*_verl_form.plugin_arguments(solution_str, ground_truth, extra_info))
 
 
-def _judged_text(response: str, extra_info: Any) -> str:
-    """The answer that the host found in the tokens, unless a caller has rewritten the response since."""
-    answer = extra_info.get(ANSWER_KEY) if isinstance(extra_info, Mapping) else None
-    if isinstance(answer, str) and isinstance(response, str) and response.rstrip().endswith(answer.strip()):
-        return answer
-    return response
+def __getattr__(name: str) -> Callable[..., Any]:
+    if name.startswith("__") or name not in _registry.installed().names("reward"):
+        raise AttributeError(f"No installed reward is called {name!r}. `grpo-plugins list` shows those that are.")
 
+    def score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, **given: Any) -> Any:
+        options = {key: value for key, value in given.items() if key not in _VERLS_OWN_ARGUMENTS}
+        reward = _rewards.bind_reward(name, options, "reward_kwargs")
+        return _verl_form.score_function(reward)(data_source, solution_str, ground_truth, extra_info)
 
-def parse_constraints(ground_truth: str) -> tuple[list[str], list[dict[str, Any]]]:
-    """The validated ids and arguments in the JSON text `{"instruction_id_list": [...], "kwargs": [{...}, ...]}`."""
-    try:
-        constraints = json.loads(ground_truth)
-        ids, kwargs = constraints["instruction_id_list"], constraints["kwargs"]
-    except (ValueError, TypeError, KeyError):
-        raise DataError(
-            'The ground truth must be the JSON text {"instruction_id_list": [...], "kwargs": [{...}, ...]}, '
-            f"not {ground_truth!r:.200}."
-        ) from None
-    validate_constraints(ids, kwargs)
-    return ids, kwargs
+    async def score_async(*arguments: Any, **given: Any) -> Any:
+        return await score(*arguments, **given)
+
+    score.__name__ = score_async.__name__ = name
+    is_async = _inspect.iscoroutinefunction(_registry.installed().get("reward", name).function)
+    return score_async if is_async else score

@@ -58,6 +58,7 @@ def _files(kind: str, name: str) -> dict[str, str]:
         "module": module,
         "distribution": module.replace("_", "-"),
         "version": version(BUILT_IN),
+        "options": "reward.custom_reward_function.reward_kwargs" if kind == "reward" else f"grpo.options.{name}",
         "page": HOOKS[kind].removeprefix("grpo_"),
     }
     templates = {

@@ -12,6 +12,7 @@ from grpo_plugins.errors import ConfigError, PluginError, raise_all, suggest
 from grpo_plugins.testing.allocators import AllocatorChecks
 from grpo_plugins.testing.choosers import ChooserChecks
 from grpo_plugins.testing.losses import CorrectionChecks, LossChecks
+from grpo_plugins.testing.reward_functions import RewardChecks
 from grpo_plugins.testing.rewards import EstimatorChecks, ShaperChecks
 from grpo_plugins.testing.samplers import SamplerChecks
 from grpo_plugins.testing.suite import Suite, bind
@@ -26,6 +27,7 @@ SUITES: dict[type[traits.Traits], type[Suite]] = {
     traits.ChooserTraits: ChooserChecks,
     traits.AllocatorTraits: AllocatorChecks,
     traits.ShaperTraits: ShaperChecks,
+    traits.RewardTraits: RewardChecks,
 }
 
 
@@ -36,19 +38,24 @@ def check_plugin(
     options: Mapping[str, Any] | None = None,
     columns: Mapping[str, Sequence[Any]] | None = None,
     rewards: Sequence[float] | None = None,
+    examples: Sequence[tuple[str, Any]] = (),
     skip: Collection[str] = (),
 ) -> list[str]:
     """Run the checks for the plugin's kind and return their names, or raise one PluginError with every failure.
 
     `plugin` is a function, or the name of an installed one. `columns` gives example values for each column that it
-    declares, and `rewards` the reward levels to try in place of the usual ones. `skip` names checks that the plugin
-    fails on purpose.
+    declares, and `rewards` the reward levels to try in place of the usual ones. `examples` gives a reward pairs of a
+    good response and its reference. `skip` names checks that the plugin fails on purpose.
     """
     if kind not in HOOKS:
         raise ConfigError(f"Unknown kind {kind!r}. {suggest(str(kind), HOOKS)}")
     part = bind(kind, plugin, options or {})
     checks = SUITES[type(part.traits)]
     suite = checks(part, columns, rewards)
+    if isinstance(suite, RewardChecks):
+        suite.pairs = examples
+    elif examples:
+        raise ConfigError(f"examples are for a reward, and {part.name} is not one.")
     skipped = {skip} if isinstance(skip, str) else set(skip)
     if unknown := sorted(skipped - set(suite.CHECKS)):
         raise ConfigError(f"There is no check {unknown[0]!r} for {part.name}. {suggest(unknown[0], suite.CHECKS)}")

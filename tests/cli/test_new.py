@@ -23,7 +23,7 @@ def test_each_kinds_package_passes_its_own_tests(tmp_path, monkeypatch):
         add_entry_point(tmp_path, project["name"], *project["entry-points"]["grpo_plugins"].values())
     env = environment(tmp_path, *tmp_path.glob("*/src"), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], env=env, capture_output=True, text=True, timeout=300)
-    assert "12 passed" in done.stdout, done.stdout
+    assert "14 passed" in done.stdout, done.stdout
 
 
 @pytest.mark.parametrize(

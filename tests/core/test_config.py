@@ -12,6 +12,7 @@ from grpo_plugins.core.registry import BUILT_IN, installed
 def test_the_base_recipe_holds_every_key_and_built_in_option_at_its_default():
     base = OmegaConf.to_container(load_recipe("grpo").grpo)
     built_in = [plugin for plugin in installed().all() if plugin.owner == BUILT_IN and plugin.options.model_fields]
+    built_in = [plugin for plugin in built_in if plugin.kind != "reward"]  # whose options go with the data
     assert base.pop("options") == {plugin.name: json.loads(plugin.options().model_dump_json()) for plugin in built_in}
     assert base == MethodConfig().model_dump(exclude={"options"})
 

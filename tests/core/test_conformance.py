@@ -214,7 +214,8 @@ WRONG = [
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "options"), [(p.kind, p.name, {}) for p in installed().all() if p.owner == BUILT_IN] + VARIANTS
+    ("kind", "name", "options"),  # tests/rewards has the rewards, which need examples
+    [(p.kind, p.name, {}) for p in installed().all() if p.owner == BUILT_IN and p.kind != "reward"] + VARIANTS,
 )
 def test_every_built_in_conforms(kind, name, options):
     assert {"runs", "repeatable"} < set(check_plugin(kind, name, options=options))

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from grpo_plugins import DataError
-from grpo_plugins.rewards.scores import constraint_score, math_score, parse_constraints
+from grpo_plugins.rewards.scores import constraint_score, math_score
+from grpo_plugins.rewards.verified import parse_constraints
 
 IDS = ["punctuation:no_comma", "keywords:existence"]
 KWARGS = [{}, {"keywords": ["cat"]}]

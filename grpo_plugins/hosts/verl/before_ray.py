@@ -33,7 +33,9 @@ class BeforeRay(Callback):
                 _check_and_prepare(config)
             if _uses_our_reward_without_a_recipe(config):
                 from grpo_plugins.hosts.verl.checks.reasoning import require_visible_reasoning
+                from grpo_plugins.hosts.verl.reward_plugins import check_without_recipe
 
+                check_without_recipe(config)
                 require_visible_reasoning(config)
         except Exception as error:
             cause = error if isinstance(error, GrpoError) else f"{type(error).__name__}: {error}"

@@ -164,7 +164,7 @@ class DataReview:
 
     def _check_ground_truths(self, split: Split) -> None:
         from grpo_plugins.rewards.references import accepted_forms
-        from grpo_plugins.rewards.scores import parse_constraints
+        from grpo_plugins.rewards.verified import parse_constraints
 
         parsers: dict[str | None, Callable] = {"math_score": accepted_forms, "constraint_score": parse_constraints}
         parse = parsers.get(our_reward(self._config))

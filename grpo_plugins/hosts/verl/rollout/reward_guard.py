@@ -15,6 +15,7 @@ import ray
 from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
 
 from grpo_plugins.hosts.verl.reward_managers import add_answer
+from grpo_plugins.hosts.verl.reward_plugins import add_row
 from grpo_plugins.hosts.verl.rollout.reward_request import RewardRequest
 
 RESTART_GRACE = 10
@@ -71,6 +72,7 @@ class GuardedRewardWorker(RewardLoopWorker):
         if self._limit and not self._watchdog:
             self._watchdog = asyncio.create_task(self._watch())
             await asyncio.sleep(0)
+        add_row(data, self.config)
         add_answer(data, self.input_tokenizer)
         self._started += 1
         try:

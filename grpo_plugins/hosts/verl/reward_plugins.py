@@ -1,0 +1,38 @@
+"""Finds the reward plugin that a run selects, and shows it the parts of a row that verl's reward managers leave out."""
+
+from typing import Any
+
+import numpy as np
+from omegaconf import DictConfig, OmegaConf
+
+from grpo_plugins.core.rewards import Reward, bind_reward
+from grpo_plugins.rewards.verl_form import with_row
+
+OUR_REWARDS = "pkg://grpo_plugins.rewards.scores"
+_KEY = "reward.custom_reward_function"
+
+
+def selected_reward(config: DictConfig, key: str = _KEY) -> Reward | None:
+    """None if the run's reward function is not a plugin."""
+    function = OmegaConf.select(config, key)
+    if function is None or function.get("path") != OUR_REWARDS:
+        return None
+    options: Any = OmegaConf.to_container(function.get("reward_kwargs") or OmegaConf.create(), resolve=True)
+    return bind_reward(function.name, options, f"{key}.reward_kwargs")
+
+
+def check_without_recipe(config: DictConfig) -> None:
+    reward = selected_reward(config) or selected_reward(config, "custom_reward_function")  # verl's older key
+    if reward:
+        reward.check()
+
+
+def add_row(data: Any, config: DictConfig) -> None:
+    """Only for our own score functions: a user's may store or print its `extra_info`."""
+    if not str(config.reward.custom_reward_function.path).startswith("pkg://grpo_plugins."):
+        return
+    columns, response = data.non_tensor_batch, data.batch["responses"][-1]
+    row = {name: values[-1] for name, values in columns.items()}
+    length = row["response_len"] if "response_len" in row else data.batch["attention_mask"][-1, -len(response) :].sum()
+    extra = with_row(row.pop("extra_info", None), row.get("raw_prompt"), row, response[:length].tolist())
+    columns["extra_info"] = np.array([extra] * len(data), dtype=object)

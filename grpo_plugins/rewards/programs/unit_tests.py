@@ -1,0 +1,77 @@
+"""Reads a row's tests, and works out which of the names in an assertion are the program's."""
+
+import ast
+import builtins
+import json
+import symtable
+import sys
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from grpo_plugins.errors import DataError
+
+_MODULES = {name: name for name in sys.stdlib_module_names} | {"numpy": "numpy", "np": "numpy"}
+
+
+class UnitTest(NamedTuple):
+    input: str | None
+    """The program's standard input. An assertion has None."""
+    secret: Mapping[str, Any]
+    """What only the checker may see."""
+
+
+def read_tests(tests: Any) -> list[UnitTest]:
+    """From a list of assertions or of `{"input": ..., "output": ...}`, or from such a list as JSON text."""
+    try:
+        listed = json.loads(tests) if isinstance(tests, str) else tests
+        listed = [] if isinstance(listed, str | Mapping) else list(listed)
+    except (ValueError, TypeError):
+        listed = []
+    if not listed:
+        raise DataError(
+            f'The tests must be a list of assertions or of {{"input": ..., "output": ...}}, not {tests!r:.200}.'
+        )
+    return [_assertion(test) if isinstance(test, str) else _pair(test) for test in listed]
+
+
+def _pair(test: Any) -> UnitTest:
+    if not isinstance(test, Mapping) or not all(isinstance(test.get(key), str) for key in ("input", "output")):
+        raise DataError(f"A test must be an assertion, or have an input and an output as text, not {test!r:.200}.")
+    return UnitTest(test["input"], {"output": test["output"]})
+
+
+@lru_cache(maxsize=1024)  # a group's responses share their tests
+def _assertion(code: str) -> UnitTest:
+    try:
+        tree, table = ast.parse(code), symtable.symtable(code, "test", "exec")
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise DataError(f"The test {code!r:.200} is not Python: {error}.") from None
+    if not any(isinstance(node, ast.Assert | ast.Raise) for node in _run_nodes(tree)):
+        raise DataError(f"The test {code!r:.200} runs no assert, so that any program would pass it.")
+    defined = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_local()}
+    undefined = set(_global_names(table)) - defined
+    dotted = {node.value.id for node in ast.walk(tree) if _is_attribute_of_name(node)}  # type: ignore[attr-defined]
+    modules = {name: _MODULES[name] for name in undefined & dotted & _MODULES.keys()}
+    # A program that could replace `abs` or `math` could pass `abs(f(1) - 2) < 0.1`. So it supplies a built-in's name
+    # only where nothing else is asked of it, as in `assert sum(10, 15) == 6`.
+    wanted = undefined - modules.keys() - vars(builtins).keys() or undefined - modules.keys()
+    return UnitTest(None, {"code": code, "wanted": sorted(wanted), "modules": modules})
+
+
+def _run_nodes(tree: ast.Module) -> Iterator[ast.AST]:
+    """Every node, but for those in functions that the test defines and never names."""
+    named = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    for statement in tree.body:
+        if not isinstance(statement, ast.FunctionDef) or statement.name in named:
+            yield from ast.walk(statement)
+
+
+def _global_names(table: symtable.SymbolTable) -> Iterator[str]:
+    yield from (symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced())
+    for inner in table.get_children():
+        yield from _global_names(inner)
+
+
+def _is_attribute_of_name(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)
