@@ -16,6 +16,8 @@ ray_kwargs:
 actor_rollout_ref:
   model:
     enable_gradient_checkpointing: false
+    # verl's kernels are written in Triton.
+    use_fused_kernels: false
   actor:
     ppo_max_token_len_per_gpu: ${grpo_token_budget:1024,${data.max_prompt_length},${data.max_response_length}}
     fsdp_config:

@@ -249,7 +249,7 @@ def shared_case(rig, recipe):
 
 
 def main(ranks, folder):
-    from grpo_plugins.hosts.verl.learner.detached_worker import PlannedDetachedWorker
+    from grpo_plugins.hosts.verl.learner.worker import PlannedDetachedWorker
 
     common = [
         "+machine=cpu",

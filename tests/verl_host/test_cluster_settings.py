@@ -161,6 +161,7 @@ def test_packing_is_refused_for_a_model_whose_rows_would_run_into_each_other():
 
     qwen3_5 = AutoConfig.for_model("qwen3_5").get_text_config().to_dict()
     assert not architecture(configured(FSDP), qwen3_5)
+    assert "causal-conv1d" in architecture(configured("+machine=fsdp"), qwen3_5)[0]  # a drop-in name
     assert architecture(configured(FSDP), qwen3_5 | {"architectures": ["Qwen3_5ForCausalLM"]})
 
 
@@ -180,14 +181,14 @@ def test_megatron_cannot_warm_up_for_the_whole_run():
     assert [len(megatron_warm_up(config, steps)) for steps in (20, 21)] == [1, 0]
 
 
-def test_fused_kernels_are_refused_for_a_model_whose_log_probs_they_change():
+def test_a_drop_in_is_refused_fused_kernels_for_a_model_whose_log_probs_they_change():
     model, tokens = random_model("gemma2", final_logit_softcapping=1.0), torch.arange(2, 10)[None]
     true = model(tokens).logits.log_softmax(-1)[0, :-1].gather(1, tokens[0, 1:, None])[:, 0]
     fused = forward_with_torch_backend(model, tokens, return_dict=True).log_probs[0, :-1]
     assert (true - fused).abs().max() > 0.1
     shape = model.config.to_dict()
     assert not architecture(configured(FSDP), shape)
-    assert "final_logit_softcapping" in architecture(configured(f"{FSDP} {M}.use_fused_kernels=true"), shape)[0]
+    assert "final_logit_softcapping" in architecture(configured("+machine=fsdp"), shape)[0]
     assert "Gemma-2" in architecture(configured(MEGATRON), shape)[0]
 
 

@@ -77,7 +77,8 @@ def test_an_asynchronous_trainer_gives_verls_gradient(results, trainer, batches)
     ours, stock = (results[2][f"{trainer}/{side}"] for side in ("ours", "stock"))
     assert_same_steps(ours, stock, scheduler_steps=batches)
     assert ours["metrics"]["grpo/tokens_saved_share"] > 0
-    assert (stock["metrics"]["actor/ppo_kl"] != 0) == (batches == 2)
+    # On a CPU the weights lie where offloaded ones do. A snapshot that aliased them would follow each update.
+    assert (stock["metrics"]["actor/ppo_kl"] != 0) == (ours["metrics"]["actor/ppo_kl"] != 0) == (batches == 2)
 
 
 @pytest.mark.parametrize("recipe", host_case.RECIPES)

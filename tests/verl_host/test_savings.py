@@ -3,7 +3,6 @@
 import pytest
 from support.rig import composed
 
-from grpo_plugins import ConfigError
 from grpo_plugins.hosts.verl.checks.preflight import checked_method
 from grpo_plugins.hosts.verl.learner.savings import find_savings
 
@@ -11,6 +10,7 @@ A, M, C = "actor_rollout_ref.actor", "actor_rollout_ref.model", "algorithm.rollo
 OWN_TEMPERATURE = "grpo.samplers=[multi_temperature] grpo.options.multi_temperature.own_temperature=true"
 REBATCHING = "dead_rows old_pass shared_prompts"
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
+GEMMA_2 = {"model_type": "gemma2", "final_logit_softcapping": 30.0}
 EVERYTHING = "dead_rows old_pass lean_head shared_prompts"
 
 
@@ -71,11 +71,27 @@ def test_a_loss_that_declares_nothing_keeps_every_row(monkeypatch):
     assert savings("").dead_rows.reasons == ["ppo lacks zero_at_zero_advantage"]
 
 
-def test_row_temperatures_under_fused_kernels_need_our_head():
-    line = f"{OWN_TEMPERATURE} {M}.use_fused_kernels=true"
-    assert savings(f"{line} grpo.skip_dead_work=false").lean_head.on
-    with pytest.raises(ConfigError, match="use_fused_kernels=false"):
-        savings(line, model_type="cohere")
+@pytest.mark.parametrize(
+    ("line", "model", "reason"),
+    [
+        ("model_engine=megatron", {}, None),
+        (f"{A}.ulysses_sequence_parallel_size=2 {M}.lora_rank=8", {}, None),
+        (OWN_TEMPERATURE, {}, None),  # our head runs
+        ("", GEMMA_2, None),
+        ("grpo.skip_dead_work=false", GEMMA_2, "final_logit_softcapping"),
+        ("", {"model_type": "gemma4", "text_config": GEMMA_2}, "final_logit_softcapping"),
+        ("", {"model_type": "granite", "logits_scaling": 8}, "logits_scaling"),
+        ("", {"model_type": "phi"}, "bias"),
+        (f"{M}.lora_rank=8 {M}.target_modules=[q_proj,lm_head]", {}, "LoRA"),
+        (f"{OWN_TEMPERATURE} model_engine=megatron", {}, "one temperature"),
+        (f"{A}.fsdp_config.batch_invariant=true", {}, "batch_invariant"),
+        ("trainer.device=cpu grpo.skip_dead_work=false", {}, "need a GPU"),
+    ],
+)
+def test_verls_fused_kernels_stay_on_unless_they_would_run_and_be_wrong(line, model, reason):
+    found = savings(line, **model)
+    assert found.fused_kernels.on == (reason is None)
+    assert reason is None or reason in found.lines()[-1]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from grpo_plugins.core.registry import installed
 from grpo_plugins.errors import GrpoError
 from grpo_plugins.hosts.verl.checks.advice import paste
 from grpo_plugins.hosts.verl.checks.conflicts import MINI_BATCH, on_policy_problems
-from grpo_plugins.hosts.verl.checks.engines import SGLANG_DETERMINISM, unsent_adapter
+from grpo_plugins.hosts.verl.checks.engines import SGLANG_DETERMINISM, architecture, unsent_adapter
+from grpo_plugins.hosts.verl.checks.model_files import load_model_files
 from grpo_plugins.hosts.verl.drop_ins import KEYS, DropInEstimator, DropInLoss, chosen_drop_ins
 from grpo_plugins.hosts.verl.overlap import CLIP_KEYS, DEFAULTS, STD, option_overlaps
 from grpo_plugins.hosts.verl.settings import ACTOR, CORRECTION, ROLLOUT, get, verl_names
@@ -27,8 +28,16 @@ def drop_in_problems(config: DictConfig, typed: Collection[str]) -> list[str]:
         except GrpoError as error:
             problems.append(f"{KEYS[kind]}: {error}")
     if chosen:
-        problems += [*_equal_samples(config, chosen), *unsent_adapter(config)]
+        problems += [*_equal_samples(config, chosen), *unsent_adapter(config), *_model(config)]
     return problems
+
+
+def _model(config: DictConfig) -> list[str]:
+    try:
+        model = load_model_files(config)
+    except GrpoError:  # it may be on the cluster's nodes alone
+        return []
+    return architecture(config, model.hf_config.get_text_config().to_dict())
 
 
 def _equal_samples(config: DictConfig, chosen: Mapping[str, str]) -> Iterator[str]:

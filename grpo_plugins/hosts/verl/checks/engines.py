@@ -13,14 +13,14 @@ from grpo_plugins.core.method import Method
 from grpo_plugins.hosts.verl.checks.advice import paste, skippable
 from grpo_plugins.hosts.verl.checks.conflicts import corrects_for_sampler
 from grpo_plugins.hosts.verl.checks.sizes import rollouts_per_step
+from grpo_plugins.hosts.verl.learner.fused_kernels import wrong_log_probs
+from grpo_plugins.hosts.verl.learner.lean.delta_net import CONVOLUTION, DELTA_RULE, installed_kernel
 from grpo_plugins.hosts.verl.settings import ACTOR, FSDP, MODEL, ROLLOUT, attention_of, get, sequence_ranks, uses_lora
 
 VLLM_TEMPERATURES = (0.01, 2.0)
 """vLLM silently raises a lower one, and rejects each request with a higher one."""
 VLLM_LORA_RANK = 512
 SGLANG_DETERMINISM = f"{ROLLOUT}.engine_kwargs.sglang.enable_deterministic_inference"
-LOGIT_CHANGES = {"final_logit_softcapping": None, "logit_scale": 1, "logits_scaling": 1}
-"""What a model may do to its logits after the LM head, with the value that does nothing."""
 RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
 
 
@@ -149,19 +149,30 @@ def ulysses_attention(config: DictConfig) -> Iterator[str]:
 @skippable
 def architecture(config: DictConfig, model: Mapping[str, Any]) -> Iterator[str]:
     """`model` is the language model's Hugging Face config as a dict."""
-    changes = [name for name, neutral in LOGIT_CHANGES.items() if model.get(name) not in (None, neutral)]
-    if changes and get(config, f"{MODEL}.use_fused_kernels"):
-        yield f"verl's fused kernels leave out the model's {changes[0]}. Add `{MODEL}.use_fused_kernels=false`."
     if model.get("model_type") == "gemma2" and get(config, f"{ACTOR}.strategy") == "megatron":
         yield (
             "Gemma-2 is not supported on Megatron: Megatron-Bridge's attention for it takes no packed sequences, and "
             f"reads a mask the other way round from verl. Use +machine=fsdp, or another {MODEL}.path."
         )
     packed = get(config, f"{ACTOR}.strategy") in FSDP and get(config, f"{MODEL}.use_remove_padding")
+    if "grpo" not in config:
+        yield from _faults_that_a_recipe_mends(config, model, packed)
     if packed and _runs_on_across_packed_rows(model):
         yield (
             "The model has recurrent layers, and verl does not tell them where one packed row ends, so each row's "
             f"log-probs would depend on the rows before it. Add `{MODEL}.use_remove_padding=false`."
+        )
+
+
+def _faults_that_a_recipe_mends(config: DictConfig, model: Mapping[str, Any], packed: bool) -> Iterator[str]:
+    """A drop-in name runs on verl's own workers."""
+    if get(config, f"{MODEL}.use_fused_kernels") and (why := next(wrong_log_probs(config, model), None)):
+        yield f"verl's fused kernels give wrong log-probs: {why}. Add `{MODEL}.use_fused_kernels=false`."
+    is_qwen3_5 = str(model.get("model_type")).startswith("qwen3_5")
+    if packed and is_qwen3_5 and not (installed_kernel(*CONVOLUTION) and installed_kernel(*DELTA_RULE)):
+        yield (
+            "Unless causal-conv1d and flash-linear-attention both import, which here they do not, verl lets Qwen3.5's "
+            f"packed rows run into each other. Install both, use a recipe, or add `{MODEL}.use_remove_padding=false`."
         )
 
 

@@ -1,6 +1,5 @@
 """Decides which work can be skipped without changing the result, and says why where it cannot."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +8,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from grpo_plugins.core.method import Method
 from grpo_plugins.dotted import flatten
-from grpo_plugins.errors import ConfigError
 from grpo_plugins.hosts.common.savings import Saving, gradient_on_dead_rows, randomness
+from grpo_plugins.hosts.verl.learner import fused_kernels
 from grpo_plugins.hosts.verl.learner.lean import HEAD_ONLY_TYPES, MODEL_TYPES, REPLACEABLE_ATTENTION
 from grpo_plugins.hosts.verl.settings import (
     ACTOR,
@@ -25,6 +24,7 @@ from grpo_plugins.hosts.verl.settings import (
     uses_verl_kl,
 )
 
+FUSED = f"{MODEL}.use_fused_kernels"
 SUGGESTED_KL_ROW_SHARE = 0.25
 
 
@@ -37,31 +37,30 @@ class Savings:
     old_pass_of_dead_rows: Saving
     """It matters only where dead rows must run, as for a KL term."""
     kl_note: str | None
+    fused_kernels: Saving
+    """If it is off, the trainer must clear `use_fused_kernels` before the workers start."""
 
     def lines(self) -> list[str]:
         shown: list[object] = [self.dead_rows, self.old_pass, self.lean_head, self.shared_prompts]
         if self.kl_note:
             shown += [self.old_pass_of_dead_rows, self.kl_note]
+        if not self.fused_kernels.on:
+            shown.append(self.fused_kernels)
         return list(map(str, shown))
 
 
 def find_savings(config: DictConfig, method: Method, model: Mapping[str, Any]) -> Savings:
     """`model` is the model's Hugging Face config as a dict."""
     head = list(_need_for_stock_head(config, model))
-    head_required = method.declares("own_temperature") and get(config, f"{MODEL}.use_fused_kernels")
-    if head_required and head:
-        raise ConfigError(
-            f"verl's fused kernels take one temperature for all rows, and our LM head cannot stand in ({head[0]}). "
-            f"Set {MODEL}.use_fused_kernels=false, or score at one temperature."
-        )
     unsteady = list(_batch_dependence(config, model))
     dead_rows = unsteady + list(_gradient_on_dead_rows(config, method))
     old_pass = unsteady + list(_need_for_old_pass(config))
     sharing = head or unsteady + list(_need_for_stock_attention(config, model))
     dead_old_pass = unsteady + list(_need_for_old_log_probs_of_dead_rows(config, method))
     if not method.config.skip_dead_work:
-        dead_rows = old_pass = dead_old_pass = sharing = ["grpo.skip_dead_work=false"]
-        head = [] if head_required else sharing
+        dead_rows = old_pass = dead_old_pass = sharing = head = ["grpo.skip_dead_work=false"]
+    # Where our head runs, verl's never does.
+    unfused = list(fused_kernels.obstacles(config, method, model)) if head and get(config, FUSED) else []
     return Savings(
         Saving("skip rows with zero advantage", dead_rows),
         Saving("skip old log-probs for the on-policy mini-batch", old_pass),
@@ -69,6 +68,7 @@ def find_savings(config: DictConfig, method: Method, model: Mapping[str, Any]) -
         Saving("run a prompt once for its responses", sharing),
         Saving("skip old log-probs for rows with zero advantage", dead_old_pass),
         _kl_note(config, method) if config.actor_rollout_ref.actor.use_kl_loss else None,
+        Saving("verl's fused kernels", unfused),
     )
 
 
@@ -167,22 +167,9 @@ def _need_for_stock_head(config: DictConfig, model: Mapping[str, Any]) -> Iterat
             if get(config, f"{prefix}.ulysses_sequence_parallel_size") > 1 or get(config, f"{prefix}.pad_to_length"):
                 yield "sequence parallelism and pad_to_length need verl's own packing"
                 return
-    targets = get(config, f"{MODEL}.target_modules")
-    if get(config, f"{MODEL}.lora_adapter_path") or (get(config, f"{MODEL}.lora_rank") and _may_match_head(targets)):
+    if fused_kernels.lora_may_adapt_head(config):
         yield "LoRA may adapt the head"
-    yield from _need_for_whole_logits(config)
-
-
-def _need_for_whole_logits(config: DictConfig) -> Iterator[str]:
-    if config.actor_rollout_ref.actor.get("calculate_sum_pi_squared"):
-        yield "calculate_sum_pi_squared needs verl's plain head"
-    if any(get(config, f"actor_rollout_ref.{role}.fsdp_config.batch_invariant") for role in ("actor", "ref")):
-        yield "batch_invariant needs verl's plain head"
-
-
-def _may_match_head(targets: Any) -> bool:
-    """PEFT takes a string for a regular expression, and a list for names."""
-    return bool(re.fullmatch(targets, "lm_head")) if isinstance(targets, str) else "lm_head" in (targets or ())
+    yield from fused_kernels.need_for_whole_logits(config)
 
 
 def _need_for_stock_attention(config: DictConfig, model: Mapping[str, Any]) -> Iterator[str]:

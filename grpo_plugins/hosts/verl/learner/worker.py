@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensordict import TensorDict
+from verl.experimental.separation.engine_workers import DetachActorWorker
 from verl.utils import tensordict_utils as tu
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
@@ -99,6 +100,12 @@ class PlannedWorker(TrainingWorker):
 
 
 class PlannedActorWorker(ActorRolloutRefWorker):
+    actor_worker_cls = ref_worker_cls = PlannedWorker
+
+
+class PlannedDetachedWorker(DetachActorWorker):
+    """The worker of `separate_async`, which keeps a copy of the old policy's weights through a step's updates."""
+
     actor_worker_cls = ref_worker_cls = PlannedWorker
 
 

@@ -10,6 +10,7 @@ hydra:
 actor_rollout_ref:
   model:
     external_lib: engines.megatron_cpu
+    use_fused_kernels: false
   actor:
     strategy: megatron
     checkpoint:
