@@ -62,6 +62,7 @@ for node in "${nodes[@]:1}"; do
 done
 wait_for_gpus $((${#nodes[@]} * gpus))
 
-# The learner gets the nodes that a separate rollout, reward model or teacher leaves. Your own arguments come later, and win.
+# The learner gets the nodes that a separate rollout, reward model or teacher leaves.
+# Later arguments win, so yours can replace these.
 grpo-plugins train "$recipe" --out "runs/slurm-$SLURM_JOB_ID" \
     trainer.nnodes="\${grpo_nodes_left:${#nodes[@]},$gpus}" trainer.n_gpus_per_node="$gpus" "${overrides[@]}"

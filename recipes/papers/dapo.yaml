@@ -12,7 +12,7 @@ sizing:
   nodes: 4
   tensor_parallel: 8
   offload: true
-  # No hf_model: FSDP's first rank would gather and write 130 GB while the others wait.
+  # No hf_model: FSDP's first rank would write 65 GB while the others wait.
   save_contents: [model, optimizer, extra]
 data:
   train_batch_size: 512

@@ -34,6 +34,7 @@ def test_the_extra_resolves_to_verls_pins(extra, python):
     # So the other tests here run the releases that users get.
     for name in ("vllm", *["megatron-core"] * (extra == "megatron")):
         assert found[name] == version(name)
+    assert "cupy-cuda13x" in found  # separate_async sends the weights with it
     assert "apex" not in found  # on PyPI, an unrelated project
 
 
@@ -43,3 +44,12 @@ def test_the_manuals_megatron_commands_fit_the_extra_and_name_the_bridge_that_is
     # Its `pytorch` part is source code, whose requirements are known only by building it against CUDA.
     engine = re.search(r'"(transformer-engine\[.*)"', manual)[1].replace(",pytorch", "")
     assert "transformer-engine-cu13" in resolved("megatron", "3.12", engine)
+
+
+def test_the_manuals_other_commands_resolve_and_name_verls_pins():
+    manual = (ROOT / "docs/clusters.md").read_text()
+    pins = {pin.name: pin.specifier for pin in map(Requirement, requires("verl")) if "==" in str(pin.specifier)}
+    named = dict(re.findall(r"([a-z][\w-]+)(?:\[\S+\])?==([\d.]+\d)", manual))
+    assert named.keys() >= {"flash-attn", "transformer-engine", "sglang"}
+    assert all(release in pins[name] for name, release in named.items())
+    assert "sglang" in resolved("verl", "3.12", f"sglang=={named['sglang']}", "verl[cupy-cu130]")

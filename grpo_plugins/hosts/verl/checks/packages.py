@@ -13,7 +13,7 @@ OLDEST_VLLM = "0.34.0"
 """verl accepts older ones, but its weight update imports `start_reload` from this one. Without it the run hangs."""
 INSTALL = {
     "vllm": "Run: pip install 'grpo-plugins[vllm]'",
-    "sglang": "See docs/clusters.md.",
+    "sglang": "Run: pip install sglang==0.5.20",
     "flash_attn": "Run: pip install flash-attn==2.8.3 --no-build-isolation",
     "megatron": "Run: pip install 'grpo-plugins[megatron]'",
     "megatron.bridge": "It must be installed without its own pins; see docs/clusters.md.",
