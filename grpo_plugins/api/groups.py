@@ -105,7 +105,7 @@ class Groups(Record):
 
     @property
     def lengths(self) -> Tensor:
-        """Response lengths in tokens."""
+        """How many tokens the model sampled for each response. A tool's do not count."""
         return self._given("lengths")[self._rows]
 
     @property

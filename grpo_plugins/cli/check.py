@@ -90,7 +90,8 @@ def describe(launch: "Launch") -> str:
     if dynamic := method.config.dynamic_sampling:
         rows["dynamic_sampling"] = f"on {dynamic.metric}, at most {dynamic.max_rounds} rounds"
     rows |= _sizes(launch) | {"model": config.actor_rollout_ref.model.path} | launch.findings
-    return "\n".join([*(f"{key:<19}{value}" for key, value in rows.items()), *launch.savings.lines()])
+    lines = [f"{key:<19}{value}".replace("\n", f"\n{'':<19}") for key, value in rows.items()]
+    return "\n".join([*lines, *launch.savings.lines()])
 
 
 def _sizes(launch: "Launch") -> dict[str, str]:

@@ -18,7 +18,7 @@ from grpo_plugins.core.exports import exported_model
 from grpo_plugins.core.metrics_log import read_records
 from grpo_plugins.errors import DataError
 from grpo_plugins.hosts.verl.run.state import latest_checkpoint
-from grpo_plugins.report.runs import HELD_OUT
+from grpo_plugins.report.runs import FAILED, FAILED_IN_SOURCE, FAILED_IN_VALIDATION, HELD_OUT
 
 COLUMNS = {"reward": "grpo/reward", "tied": "grpo/tied_share", "entropy": "grpo/sampled_entropy"}
 
@@ -58,6 +58,8 @@ class Progress:
                 self._print(self._step_line(step, data), keep=False)
             if scores := _held_out(data):
                 text = ", ".join(f"{name} {value:.3f}" for name, value in scores.items())
+                if failed := data.get(FAILED_IN_VALIDATION):
+                    text += f"; {int(failed)} samples FAILED, and count as wrong"
                 self._print(f"step {step}: held-out {text}", keep=True)
 
     def _stat(self) -> tuple[int | None, int]:
@@ -76,6 +78,8 @@ class Progress:
         values = [
             f"{name} {'-' if data.get(key) is None else format(data[key], '.3f')}" for name, key in COLUMNS.items()
         ]
+        if failed := _failed(data):
+            values.append(f"FAILED {failed} of {int(data['grpo/rollouts'])} samples")
         left = timedelta(seconds=round(seconds * (last - step)))
         return "  ".join([f"step {step}/{last}", *values, f"{left} left"])
 
@@ -95,6 +99,7 @@ class Progress:
         if steps:
             saved = fmean(data["grpo/tokens_saved_share"] for data in steps.values())
             lines.append(f"  learner tokens skipped: {saved:.0%}")
+        lines += _failure_lines([data for _, data in readable_records(self._path)], self._path.with_name("verl.log"))
         lines.append(f"  metrics: {self._path}")
         if latest := latest_checkpoint(config):
             model = exported_model(latest)
@@ -106,6 +111,26 @@ def readable_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """A log that is missing, or that a full disk has spoiled, is no reason to stop a run."""
     with contextlib.suppress(DataError):
         yield from read_records(path)
+
+
+def _failed(data: dict[str, Any]) -> int:
+    return round(sum(data.get(name) or 0 for name in FAILED))
+
+
+def _failure_lines(records: list[dict[str, Any]], log: Path) -> list[str]:
+    """Over the whole run, with the steps before a resume."""
+    lines = []
+    if failed := sum(map(_failed, records)):
+        drawn = int(sum(data.get("grpo/rollouts", 0) for data in records))
+        by_source: Counter[str] = Counter()
+        for data in records:
+            by_source += {m[1]: int(n) for key, n in data.items() if (m := FAILED_IN_SOURCE.match(key))}
+        most = ", ".join(f"{count:,} in {source}" for source, count in by_source.most_common(3))
+        where = f" ({most})" if most else ""
+        lines.append(f"  FAILED: {failed:,} of {drawn:,} samples{where}, which were not trained on")
+    if failed := int(sum(data.get(FAILED_IN_VALIDATION, 0) for data in records)):
+        lines.append(f"  FAILED: {failed:,} held-out samples, which count as wrong")
+    return [*lines, f"  the causes: {log}"] if lines else []
 
 
 def _held_out(data: dict[str, Any]) -> dict[str, float]:

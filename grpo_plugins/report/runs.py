@@ -15,6 +15,8 @@ from grpo_plugins.report.settings import Settings, read_settings
 LOG_NAME = "metrics.jsonl"
 HELD_OUT = re.compile(r"val-core/(.*)/(acc|reward)/mean@\d+$", re.DOTALL)
 PASS_AT_K = re.compile(r"grpo/val/(.*)/pass@([1-9]\d*)$", re.DOTALL)
+FAILED, FAILED_IN_VALIDATION = ("grpo/failed_rows", "grpo/unscored_rows"), "grpo/val/failed_rows"
+FAILED_IN_SOURCE = re.compile(r"grpo/source/(.+)/failed_rows$", re.DOTALL)
 # What stock verl, and its DAPO recipe, log when they drop groups. They do not log the size of a group.
 DISCARDS = re.compile(r"training/\w+/(evicted|discarded_surplus)_samples$|train/num_gen_batches$")
 TOKEN_COUNTS = ("perf/total_num_tokens", "prompt_length/mean", "response_length/mean")
@@ -75,6 +77,13 @@ class Run:
             if match := PASS_AT_K.match(name):
                 found.setdefault(match[1], {})[int(match[2])] = series
         return found
+
+    def running_total(self, *names: str) -> Series | None:
+        """The sum of metrics that count, up to each step."""
+        if not (found := [self.series[name] for name in names if name in self.series]):
+            return None
+        x, step = np.unique(np.concatenate([series.x for series in found]), return_inverse=True)
+        return Series(x, np.bincount(step, np.concatenate([series.y for series in found])).cumsum())
 
     def against_rollouts(self, series: Series) -> Series | None:
         """The same values, with the rollouts drawn so far in place of each step."""

@@ -11,5 +11,4 @@ def mask_truncated(groups: Groups) -> Tensor:
     DAPO's overlong filtering: Yu et al., arXiv 2503.14476.
     """
     groups.mute(groups.truncated)
-    groups.report("truncated_share", groups.truncated)
     return groups.rewards

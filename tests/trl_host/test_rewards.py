@@ -14,7 +14,7 @@ from support.runs import CLI
 from support.trl_runs import build, changed, save_reference, trained
 from trl.rewards import accuracy_reward, reasoning_accuracy_reward
 
-from grpo_plugins import DataError
+from grpo_plugins import ConfigError, DataError
 from grpo_plugins.hosts.trl import GRPOTrainer, constraint_reward, math_reward, reward_function
 
 PAGE = (Path(__file__).parents[2] / "docs" / "trl.md").read_text()
@@ -133,3 +133,22 @@ def test_dynamic_sampling_keeps_mixed_groups_whether_or_not_their_source_reports
         max_steps=3,
     )
     assert [entry["grpo/filtered_share"] for entry in trained(trainer)["logs"]] == [0, 0, 0]
+
+
+def test_a_tools_message_is_not_the_models_answer():
+    said = [("Search.", r"\boxed{4}", "I give up."), ("Search.", r"\boxed{4}"), (r"\boxed{4}", r"\boxed{}", "Done.")]
+    roles = ("assistant", "tool", "assistant")
+    completions = [
+        [{"role": role, "content": text} for role, text in zip(roles, turns, strict=False)] for turns in said
+    ]
+    assert math_reward(completions, lambda *_: None, answer=["4"] * 3) == [0, 0, 1]
+
+
+def test_an_environments_tokens_in_a_rollout_func_are_not_the_models_answer(folder, tmp_path):
+    given = {"processing_class": reasoning.save_tokenizer(tmp_path, "both"), "train_dataset": rows_with(answer="4")}
+    trainer = build(folder, "grpo", math_reward, Stock, given)
+    trainer.rollout_func = lambda prompts, trainer: {}
+    columns = {"completion_ids": [[reasoning.WORD, reasoning.BOX]] * 2, "answer": ["4"] * 2}
+    assert math_reward(["", ""], trainer._log_completion_extra, **columns, response_mask=[[1, 0], [0, 1]]) == [0, 1]
+    with pytest.raises(ConfigError, match="under `response_mask` too"):
+        math_reward(["", ""], trainer._log_completion_extra, **columns)

@@ -190,6 +190,21 @@ def test_a_failed_call_is_described(call_reward, body, failure):
     assert failure in call_reward(body)[1]
 
 
+def test_the_reward_is_called_for_each_data_source_of_both_splits(with_data, tmp_path):
+    body = "return {'a': 1, 'c': 0}[data_source]"
+    (tmp_path / "reward.py").write_text(f"def compute_score(data_source, **_):\n    {body}\n")
+    train = [{"data_source": source} for source in "a" * 1500 + "bbca"]
+    config = with_data(f"reward.custom_reward_function.path={tmp_path}/reward.py", train, [{"data_source": "d"}])
+    review = Review(config)
+    review.read_inputs(must_be_here=True, quick=True)
+    first, second = review.call_reward().splitlines()
+    assert first.endswith(
+        f"row 1500 of {tmp_path}/train.parquet (data source b), the reward function raised KeyError: 'b'"
+    )
+    assert f"row 0 of {tmp_path}/val.parquet (data source d)" in second
+    assert [line[:4] for line in review.findings["reward"].splitlines()] == ["a: 1", "WARN", "c: 0", "WARN"]
+
+
 def test_a_hanging_reward_is_ended_with_what_it_started(call_reward, tmp_path):
     body = f"open('{tmp_path}/pid', 'w').write(str(subprocess.Popen(['sleep', '99']).pid)); time.sleep(99)"
     assert "did not return within 2 s" in call_reward(body, seconds=2)[1]
@@ -222,7 +237,7 @@ def test_a_misspelled_reward_is_refused(call_reward):
 
 def test_an_estimators_column_may_come_from_the_reward_the_data_or_extra_info(call_reward):
     anchor, reported = "grpo.estimator=dual_anchor", "return {'score': float(ground_truth), 'n_constraints': 2}"
-    assert call_reward(reported, anchor) == ("1 for a made-up response to row 0; reports n_constraints, score", None)
+    assert call_reward(reported, anchor) == ("mine: 1 for a made-up response; reports n_constraints, score", None)
     for row in ({"n_constraints": 2}, {"extra_info": {"n_constraints": 2}}):
         assert call_reward("return 0", anchor, row)[1] is None
     with pytest.raises(

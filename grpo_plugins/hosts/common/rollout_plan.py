@@ -34,11 +34,14 @@ class ScoredRows:
     trained_tokens: Tensor | None = None
     """Given where some of a response's tokens, such as a tool's, are not trained on."""
     episode_ids: Sequence[Hashable] | None = None
+    own_tokens: Tensor | None = None
+    """The tokens that the model sampled. Given where they are more than the trained ones, as after rejection."""
 
 
 def plan_rollout(method: Method, rows: ScoredRows, updates: int, drop_dead_rows: bool, step: int | None) -> UpdatePlan:
     trained = rows.lengths if rows.trained_tokens is None else rows.trained_tokens
-    lengths = rows.lengths * (trained > 0)  # a row with nothing to train on is a filler
+    own = trained if rows.own_tokens is None else rows.own_tokens
+    lengths = own * (trained > 0)  # a row with nothing to train on is a filler
     columns: Any = rows.columns
     if any("acc" in part.traits.columns for part in method.parts.all()):
         columns = ChainMap({"acc": rows.columns.outcome("acc", rows.rewards.tolist())}, columns)
@@ -53,6 +56,9 @@ def plan_rollout(method: Method, rows: ScoredRows, updates: int, drop_dead_rows:
 
     pull = plan.weights * trained * estimate.advantages.abs()
     metrics = estimate.metrics | gradient_by_solve_rate(rows.rewards, estimate.groups, estimate.rewarded, pull)
+    if (rewarded := estimate.rewarded).any():
+        metrics["grpo/length"] = own[rewarded].double().mean().item()
+        metrics["grpo/truncated_share"] = as_numbers("truncated", rows.truncated)[rewarded].mean().item()
     return replace(plan, metrics=metrics | _draw_metrics(method, rows, estimate), columns=for_loss)
 
 

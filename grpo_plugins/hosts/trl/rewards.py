@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from trl import GRPOTrainer
-
 from grpo_plugins.errors import DataError
-from grpo_plugins.rewards.reasoning import ANSWER_KEY, answer_from_tokens
+from grpo_plugins.hosts.trl.own_text import OwnText, own_texts
+from grpo_plugins.rewards.reasoning import ANSWER_KEY
 from grpo_plugins.rewards.scores import constraint_score, math_score
 
 RewardFunction = Callable[..., list[float | None]]
@@ -23,17 +22,16 @@ def reward_function(score: Callable[..., Any], name: str | None = None, threads:
     def reward(completions: list, log_extra: Callable[[str, list], None], **columns: Any) -> list[float | None]:
         absent = [None] * len(completions)
 
-        def score_one(completion: Any, truth: Any, source: Any, extra: Any, answer: str | None) -> Mapping:
-            text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
-            if answer is not None:
-                extra = {**(extra or {}), ANSWER_KEY: answer}
-            result = score(data_source=source, solution_str=text, ground_truth=truth, extra_info=extra)
+        def score_one(own: OwnText, truth: Any, source: Any, extra: Any) -> Mapping:
+            if own.answer is not None:
+                extra = {**(extra or {}), ANSWER_KEY: own.answer}
+            result = score(data_source=source, solution_str=own.text, ground_truth=truth, extra_info=extra)
             return result if isinstance(result, Mapping) else {"score": result}
 
         optional = [columns.get(name, absent) for name in ("data_source", "extra_info")]
-        per_row = (_ground_truths(columns), *optional, _answers_from_tokens(log_extra, columns) or absent)
+        per_row = (own_texts(completions, log_extra, columns), _ground_truths(columns), *optional)
         with ThreadPoolExecutor(threads) as pool:
-            results = list((map if threads == 1 else pool.map)(score_one, completions, *per_row))
+            results = list((map if threads == 1 else pool.map)(score_one, *per_row))
         if any("score" not in result for result in results):
             raise DataError(f"{reward.__name__} returned a dict with no 'score'.")
         for column in sorted({key for result in results for key in result} - {"score"}):
@@ -42,15 +40,6 @@ def reward_function(score: Callable[..., Any], name: str | None = None, threads:
 
     reward.__name__ = name or getattr(score, "__name__", "reward")
     return reward
-
-
-def _answers_from_tokens(log_extra: Callable, columns: Mapping[str, Any]) -> list[str | None] | None:
-    """TRL passes neither the tokenizer nor the templated prompts, but `log_extra` is a method of its trainer."""
-    trainer = getattr(log_extra, "__self__", None)
-    if not isinstance(trainer, GRPOTrainer) or trainer.rollout_func:  # which may template prompts in its own way
-        return None
-    pairs = zip(trainer._tokenize_prompts(columns["prompts"])[0], columns["completion_ids"], strict=True)
-    return [answer_from_tokens(trainer._tokenizer, prompt_ids, ids) for prompt_ids, ids in pairs]
 
 
 def _ground_truths(columns: Mapping[str, Any]) -> list[Any]:

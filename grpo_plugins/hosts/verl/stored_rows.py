@@ -59,13 +59,17 @@ class StoredRows:
             values.float().repeat_interleave(lengths), torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
         )
 
+    def own_lengths(self) -> Tensor:
+        """The tokens that the model sampled. Rejection edits `response_mask`, but leaves this copy of it."""
+        return row_sums(self.fetch("loss_mask")["loss_mask"]).long()
+
     def truncated(self, budget: int, end_tokens: Sequence[int]) -> Tensor:
         """At the budget, and not ended by the model with its last token."""
         full = self.response_lengths >= budget
         if full.any():
-            responses = self.fetch("responses", rows=full.nonzero().flatten())["responses"]
-            last = responses.values()[responses.offsets()[1:] - 1]
-            full[full.clone()] = ~torch.isin(last, torch.tensor(end_tokens, dtype=last.dtype))
+            data = self.fetch("responses", "loss_mask", rows=full.nonzero().flatten())
+            last, own = (data[name].values()[data[name].offsets()[1:] - 1] for name in ("responses", "loss_mask"))
+            full[full.clone()] = ~(torch.isin(last, torch.tensor(end_tokens, dtype=last.dtype)) & own.bool())
         return full
 
     def columns(self) -> Columns:

@@ -40,16 +40,33 @@ class DataFile:
     def first_row(self) -> dict[str, Any]:
         return next(self.rows(self.schema.names, 1), {})
 
+    def first_of_each(self, column: str, most: int) -> dict[int, dict[str, Any]]:
+        """By number, the first row with each value of a column of text, for at most `most` values."""
+        firsts: dict[str, int] = {}
+        for number, row in enumerate(self.rows([column])):
+            firsts.setdefault(str(row[column]), number)
+            if len(firsts) == most:
+                break
+        found, start = {}, 0
+        for batch in self._batches(self.schema.names, 1024):
+            here = [number for number in firsts.values() if start <= number < start + len(batch)]
+            found |= {number: batch.slice(number - start, 1).to_pylist()[0] for number in here}
+            start += len(batch)
+            if len(found) == len(firsts):
+                break
+        return found
+
     def rows(self, columns: Sequence[str], batch_size: int = 4096) -> Iterator[dict[str, Any]]:
         """Those of the columns that the file has."""
-        columns = [column for column in columns if column in self.schema.names]
+        for batch in self._batches([column for column in columns if column in self.schema.names], batch_size):
+            yield from batch.to_pylist()
+
+    def _batches(self, columns: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
         try:
             if isinstance(self._source, pa.Table):
-                batches = self._source.select(columns).to_batches(batch_size)
+                yield from self._source.select(columns).to_batches(size)
             else:
-                batches = self._source.iter_batches(batch_size, columns=columns)
-            for batch in batches:
-                yield from batch.to_pylist()
+                yield from self._source.iter_batches(size, columns=columns)
         except (pa.ArrowException, OSError) as error:
             raise DataError(f"Cannot read {self.path}: {error}") from None
 

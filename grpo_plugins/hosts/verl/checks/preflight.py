@@ -49,6 +49,7 @@ class Review:
         self.method, self.typed = _method(config), typed_keys(config)
         self.model: Any = None
         self.training_files: list[DataFile] = []
+        self._validation_files: list[DataFile] = []
         self.findings: dict[str, str] = {}
         """A line on each data split, and on the reward."""
         self.changes: list[str] = []
@@ -103,6 +104,8 @@ class Review:
                 self.findings["training data" if split.training else "validation data"] = data.of(split)
                 if split.training:
                     self.training_files = [file for file in split.files if file.length]
+                else:
+                    self._validation_files = split.files
         with self.going_on():
             if splits and (overlap := data.overlap(*splits)):
                 self.findings["overlap"] = overlap
@@ -119,12 +122,12 @@ class Review:
         self.problems += shape_problems(self.config, shape) + architecture(self.config, shape)
 
     def call_reward(self) -> str | None:
-        """Why one call failed here, if it did. On other rows, or on the cluster, the function may work."""
+        """Why calls failed here, if any did. On other rows, or on the cluster, the function may work."""
         if not self.training_files:
             return None
         seconds = self.config.reward_timeout if "reward_timeout" in self.typed else reward.SECONDS
         arguments = self.config, self.method, self.model.tokenizer, self.training_files, seconds
-        self.findings["reward"], failure = reward.check_reward(*arguments)
+        self.findings["reward"], failure = reward.check_reward(*arguments, self._validation_files)
         return failure
 
     def conclude(self) -> None:

@@ -1,4 +1,4 @@
-"""Scores one row as the run would, in a child process that can be stopped."""
+"""Scores one row of each data source as the run would, in a child process that can be stopped."""
 
 import asyncio
 import contextlib
@@ -8,15 +8,16 @@ import multiprocessing
 import os
 import signal
 import sys
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from omegaconf import DictConfig
 from ray._private import auto_init_hook
 from verl import DataProto
-from verl.trainer.ppo.reward import get_custom_reward_fn, load_reward_manager, resolve_reward_manager_cls
+from verl.trainer.ppo.reward import load_reward_manager
 
 from grpo_plugins.core.method import Method
 from grpo_plugins.errors import ConfigError, DataError, raise_all, suggest
@@ -25,6 +26,7 @@ from grpo_plugins.hosts.verl.checks.data import scored_from_data
 from grpo_plugins.hosts.verl.checks.data_files import DataFile
 
 SECONDS = 10
+MOST_SOURCES = 100
 RESPONSE = r"The answer is \boxed{1}."
 ROLLOUT_COLUMNS = {"index", "uid", "session_id", "num_turns", "grpo_temperature", "grpo_wording"}
 Result = tuple[float, set[str]]
@@ -39,19 +41,54 @@ class CallFailed(Exception):
     """The call may still work on other rows, or on the cluster."""
 
 
+class Call(NamedTuple):
+    file: DataFile
+    number: int
+    row: dict[str, Any]
+    training: bool
+
+    @property
+    def source(self) -> str:
+        return str(self.row["data_source"])
+
+
 def check_reward(
-    config: DictConfig, method: Method, tokenizer: Any, files: list[DataFile], seconds: float | None
+    config: DictConfig,
+    method: Method,
+    tokenizer: Any,
+    files: Sequence[DataFile],
+    seconds: float | None,
+    validation_files: Sequence[DataFile] = (),
 ) -> tuple[str, str | None]:
-    """A few words on a call for the first row, and why it failed if it did. Raises for what cannot work anywhere."""
-    if not scored_from_data(config, files[0]):
+    """A few words on the calls, and why those that failed did. Raises for what cannot work anywhere."""
+    calls = _calls(config, files, validation_files)
+    if not calls:
         return "not called, since it depends on the agent loop, a reward model or a custom manager", None
-    try:
-        score, reported = _in_child(config, tokenizer, files[0].first_row, seconds)
-    except CallFailed as error:
-        failure = f"For a made-up response to row 0 of {files[0].path}, the reward function {error}"
-        return f"WARNING: {failure}", failure
-    raise_all([problem for file in files for problem in missing_columns(method, reported, file)], DataError)
-    return f"{score:g} for a made-up response to row 0; reports {', '.join(sorted(reported))}", None
+    lines, failures, problems = [], [], []
+    for call, result in zip(calls, _in_child(config, tokenizer, calls, seconds), strict=False):
+        if isinstance(result, CallFailed):
+            where = f"row {call.number} of {call.file.path} (data source {call.source})"
+            failures.append(f"For a made-up response to {where}, the reward function {result}")
+            lines.append(f"WARNING: {failures[-1]}")
+            continue
+        score, reported = result
+        lines.append(f"{call.source}: {score:g} for a made-up response; reports {', '.join(sorted(reported))}")
+        if call.training:
+            problems += missing_columns(method, reported, call.file)
+    raise_all(list(dict.fromkeys(problems)), DataError)
+    if len(calls) == MOST_SOURCES:
+        lines.append(f"only the first {MOST_SOURCES} data sources were tried")
+    return "\n".join(dict.fromkeys(lines)), "\n".join(failures) or None
+
+
+def _calls(config: DictConfig, training: Sequence[DataFile], validation: Sequence[DataFile]) -> list[Call]:
+    """The first row of each data source in each file."""
+    calls: list[Call] = []
+    for file in [*training, *validation]:
+        if len(calls) < MOST_SOURCES and "data_source" in file.schema.names and scored_from_data(config, file):
+            rows = file.first_of_each("data_source", MOST_SOURCES - len(calls))
+            calls += [Call(file, number, row, file in training) for number, row in rows.items()]
+    return calls
 
 
 def missing_columns(method: Method, reported: set[str], file: DataFile) -> list[str]:
@@ -63,21 +100,18 @@ def missing_columns(method: Method, reported: set[str], file: DataFile) -> list[
     return [f"{file.path}: {problem}" for problem in problems]
 
 
-def _in_child(config: DictConfig, tokenizer: Any, row: dict[str, Any], seconds: float | None) -> Result:
-    # A fork, since a fresh process would take longer to import verl than the call may take.
+def _in_child(
+    config: DictConfig, tokenizer: Any, calls: list[Call], seconds: float | None
+) -> list[Result | CallFailed]:
+    """A call that hangs, or that ends the process, is the last."""
+    # A fork, since a fresh process would take longer to import verl than a call may take.
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_answer, args=(sender, config, tokenizer, row))
+    child = context.Process(target=_answer, args=(sender, config, tokenizer, calls))
     with sender:
         child.start()
     try:
-        if not receiver.poll(seconds):
-            raise CallFailed(f"did not return within {seconds:g} s. If it needs longer, set reward_timeout.")
-        if isinstance(answer := receiver.recv(), Exception):
-            raise answer
-        return answer
-    except EOFError:
-        raise CallFailed("ended its process.") from None
+        return list(_results(receiver, len(calls), seconds))
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(int(child.pid or 0), signal.SIGKILL)
@@ -85,20 +119,39 @@ def _in_child(config: DictConfig, tokenizer: Any, row: dict[str, Any], seconds: 
         child.join()
 
 
-def _answer(sender: Connection, config: DictConfig, tokenizer: Any, row: dict[str, Any]) -> None:
+def _results(receiver: Connection, count: int, seconds: float | None) -> Iterator[Result | CallFailed]:
+    try:
+        for _ in range(count):
+            if not receiver.poll(seconds):
+                yield CallFailed(f"did not return within {seconds:g} s. If it needs longer, set reward_timeout.")
+                return
+            if isinstance(result := receiver.recv(), RewardUnloadable):
+                raise result
+            yield result
+    except EOFError:
+        yield CallFailed("ended its process.")
+
+
+def _answer(sender: Connection, config: DictConfig, tokenizer: Any, calls: list[Call]) -> None:
     os.setpgid(0, 0)  # so that whatever the function starts ends with it
     auto_init_hook.enable_auto_connect = False  # a function that calls Ray must not start one here
     sys.stdout = sys.stderr = io.StringIO()
-    sender.send(asyncio.new_event_loop().run_until_complete(_score(config, tokenizer, row)))
+
+    async def score_all() -> None:
+        try:
+            manager = load_reward_manager(config, tokenizer)
+        except Exception as error:
+            sender.send(RewardUnloadable(f"The reward function cannot be loaded: {error.__cause__ or error}"))
+            return
+        for call in calls:
+            sender.send(await _score(manager, _as_verl_sends_it(config, tokenizer, call.row)))
+
+    asyncio.new_event_loop().run_until_complete(score_all())
 
 
-async def _score(config: DictConfig, tokenizer: Any, row: dict[str, Any]) -> Result | Exception:
+async def _score(manager: Any, data: Any) -> Result | CallFailed:
     try:
-        get_custom_reward_fn(config), resolve_reward_manager_cls(config)
-    except Exception as error:
-        return RewardUnloadable(f"The reward function cannot be loaded: {error.__cause__ or error}")
-    try:
-        result = await load_reward_manager(config, tokenizer).run_single(_as_verl_sends_it(config, tokenizer, row))
+        result = await manager.run_single(data)
     except Exception as error:
         return CallFailed(f"raised {type(error).__name__}: {error}")
     with contextlib.suppress(TypeError):  # it is no number

@@ -152,6 +152,7 @@ class Step:
             data["grpo_wording"],
             self._trained_tokens,
             stored.draws if several_outputs else None,
+            stored.own_lengths() if self._rejects else None,
         )
         self.plan = plan_rollout(self._method, rows, self._learner.updates, self._savings.dead_rows.on, self._number)
         self.metrics |= self.plan.metrics

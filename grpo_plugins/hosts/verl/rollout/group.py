@@ -12,6 +12,7 @@ from grpo_plugins.api.draws import Draw, Prompt, derive_seed
 from grpo_plugins.api.rows import as_numbers
 from grpo_plugins.errors import GrpoError, PluginError
 from grpo_plugins.hosts.common.outcomes import UNSCORED, Columns, accuracy, prompt_columns, tied_at
+from grpo_plugins.hosts.common.source_metrics import GroupTotals, group_totals
 from grpo_plugins.hosts.verl.rollout.anchor import Anchor
 from grpo_plugins.hosts.verl.rollout.buffer import TIED_AT
 from grpo_plugins.hosts.verl.rollout.requests import REQUESTER, Requester
@@ -31,6 +32,8 @@ class Sample:
     """None unless the sample has reached the end of its route."""
     reported: dict[str, Any] = field(default_factory=dict)
     """The rest of the reward function's result."""
+    length: int = 0
+    """The tokens that the model sampled, in all of the episode's outputs."""
 
 
 class Group:
@@ -65,6 +68,7 @@ class Group:
     async def finish(self) -> None:
         """Reports the group. Raises if it has nothing to train on, which makes verl mark the prompt as failed."""
         self._report.samplers.append(self._prompt.reports)
+        self._report.groups.append(self._totals())
         if "grpo_key" in self._row:
             accuracies = [accuracy(sample.reported.get("acc"), sample.reward) for sample in self.scored]
             self._report.accuracies.append((int(self._row["grpo_key"], 16), accuracies))
@@ -73,6 +77,12 @@ class Group:
             raise RuntimeError("No sample of this prompt succeeded.")
         if dynamic:
             await self._tag_if_tied(dynamic.metric)
+
+    def _totals(self) -> GroupTotals:
+        source, failed = str(self._row.get("data_source", "unknown")), len(self._prompt.results) - len(self.scored)
+        rewards = [reward for _, reward in self._prompt.results if reward is not None]
+        lengths, reported = [sample.length for sample in self.scored], [sample.reported for sample in self.scored]
+        return group_totals(source, failed, rewards, lengths, reported)
 
     def _next_draws(self, count: int) -> list[Draw]:
         if self._validating:
@@ -122,7 +132,7 @@ class Group:
         row["grpo_wording"] = torch.tensor(draw.wording)
         sample.reported = outputs[-1].extra_fields.setdefault("reward_extra_info", {})
         rows = [new_row(worker, output, number, row) for number, output in enumerate(outputs)]
-        sample.reward = reward
+        sample.reward, sample.length = reward, sum(sum(output.response_mask) for output in outputs)
         return rows
 
     def _seeded(self) -> bool:

@@ -15,6 +15,7 @@ from grpo_plugins.hosts.common.metrics import mean_reports
 from grpo_plugins.hosts.common.outcomes import UNSCORED, stop_if_most_failed
 from grpo_plugins.hosts.common.prompt_history import PromptHistory
 from grpo_plugins.hosts.common.selection import PromptChooser
+from grpo_plugins.hosts.common.source_metrics import source_metrics
 from grpo_plugins.hosts.verl.rollout.allocation import allocate
 from grpo_plugins.hosts.verl.rollout.report import RolloutReport
 from grpo_plugins.hosts.verl.rollout.worker import SamplingWorker
@@ -59,9 +60,12 @@ class SamplingManager(AgentLoopManagerTQ):
         self._reports += self._collect(validating=False)
         self._judge(self._reports, least_draws)
 
-    def check_validation(self) -> None:
+    def check_validation(self) -> dict[str, float]:
+        """Raises, with the cause, if most of its samples failed. Otherwise it returns their count, as a metric."""
         self._validation_rows = 0
-        self._judge(self._collect(validating=True), 0)
+        reports = self._collect(validating=True)
+        self._judge(reports, 0)
+        return {"grpo/val/failed_rows": _failures(reports).total()}
 
     def finish_step(self) -> dict[str, float]:
         """The metrics of everything that was sampled since the last step."""
@@ -71,6 +75,8 @@ class SamplingManager(AgentLoopManagerTQ):
             for key, accuracies in (pair for report in reports for pair in report.accuracies):
                 self._chooser.record(key, accuracies)
             metrics |= self._chooser.take_metrics()
+        if self.reward_loop_worker_handles is not None:  # otherwise a reward model has yet to score the samples
+            metrics |= source_metrics(group for report in reports for group in report.groups)
         failures = _failures(reports)
         return metrics | {
             "grpo/rollouts": sum(report.draws for report in reports),

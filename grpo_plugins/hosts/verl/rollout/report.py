@@ -9,6 +9,7 @@ from typing import Any
 import ray
 
 from grpo_plugins.errors import GrpoError
+from grpo_plugins.hosts.common.source_metrics import GroupTotals
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ class RolloutReport:
     fatal: GrpoError | None = None
     samplers: list[dict[str, float]] = field(default_factory=list)
     """What the samplers reported for each prompt."""
+    groups: list[GroupTotals] = field(default_factory=list)
     accuracies: list[tuple[int, list[Any]]] = field(default_factory=list)
     """If the method chooses its prompts: each one's key, and the `acc` of its scored responses."""
     rewordings: int = 0
