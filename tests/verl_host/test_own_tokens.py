@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from verl.experimental.agent_loop import AgentLoopOutput
 
 from grpo_plugins.hosts.verl import reward_managers
-from grpo_plugins.hosts.verl.composition import BeforeRay
+from grpo_plugins.hosts.verl.before_ray import BeforeRay
 from grpo_plugins.hosts.verl.rollout.reward_request import RewardRequest
 from grpo_plugins.rewards.scores import constraint_score, math_score
 
