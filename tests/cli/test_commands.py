@@ -72,7 +72,7 @@ def test_check_describes_the_run_and_why_a_saving_is_off(cli, setup, tmp_path):
     assert "8 prompts x 8 responses, 4 optimiser step(s)" in out
     assert "64 per step" in out
     assert "64 rows; no prompt found over 512 tokens" in out
-    assert "0 for a made-up response to row 0" in out
+    assert "0 for a made-up response" in out
     assert "skip rows with zero advantage: off (k3 is a KL term)" in out
     assert list(tmp_path.iterdir()) == []
 

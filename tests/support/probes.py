@@ -49,19 +49,6 @@ class TwoTurns(SingleTurnAgentLoop):
         return output
 
 
-class ToolHasTheLastWord(SingleTurnAgentLoop):
-    """A tool repeats the answer's first token, which makes a right answer wrong if it is taken for the model's."""
-
-    async def run(self, sampling_params, **kwargs):
-        output = await super().run(sampling_params, **kwargs)
-        output.response_ids, output.response_mask = (
-            output.response_ids + output.response_ids[:1],
-            [*output.response_mask, 0],
-        )
-        output.response_logprobs = output.response_logprobs and [*output.response_logprobs, 0.0]
-        return output
-
-
 class UnevenEpisodes(SingleTurnAgentLoop):
     """The first draw's episode has three outputs. Of the others, one fails and one goes unscored."""
 

@@ -19,15 +19,14 @@ ACTOR = "actor_rollout_ref.actor"
 
 
 def test_drop_in_names_and_a_tools_tokens_with_no_recipe(tmp_path):
-    (tmp_path / "loops.yaml").write_text("- {name: tool, _target_: support.probes.ToolHasTheLastWord}")
     install(tmp_path, "their-package", estimator_source("mean_scaled"))
     names = ["algorithm.adv_estimator=mean_scaled", f"{ACTOR}.policy_loss.loss_mode=abc"]
     flags = [
         "trainer.logger=[file]",
         "trainer.total_training_steps=2",
         "actor_rollout_ref.rollout.full_determinism=true",
-        f"actor_rollout_ref.rollout.agent.agent_loop_config_path={tmp_path / 'loops.yaml'}",
-        "actor_rollout_ref.rollout.agent.default_agent_loop=tool",
+        "actor_rollout_ref.model.external_lib=support.tool_loop",
+        "actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent",
         "+actor_rollout_ref.rollout.agent.agent_loop_manager_class=grpo_plugins.hosts.verl.tool_masks.Manager",
         "reward.reward_manager.source=importlib",
         "reward.reward_manager.module.path=pkg://grpo_plugins.hosts.verl.reward_managers",
@@ -63,6 +62,7 @@ def test_a_recipe_added_to_an_ordinary_script_with_lora_and_the_users_own_loop_a
     step = finished.steps(FILE_LOG)[1]
     assert (step["grpo/optimizer_steps"], step["grpo/failed_rows"], step["grpo/unscored_rows"]) == (4, 16, 16)
     assert (step["grpo/source/toy_math/failed_rows"], step["grpo/source/toy_math/reward"]) == (32, pytest.approx(1 / 3))
+    assert step["response_length/clip_ratio"] == step["grpo/truncated_share"] < 0.5
     # The reference is the model without its adapter, and the rollout has the adapter merged in.
     assert step["actor/kl_loss"] > 1e-3
     assert step["training/rollout_probs_diff_mean"] < 1e-3
