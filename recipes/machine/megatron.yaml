@@ -6,7 +6,7 @@ defaults:
   - _self_
 actor_rollout_ref:
   actor:
-    # Half of FSDP's, since this engine holds float32 logits for prompt tokens too.
+    # Half of FSDP's, since without its fused kernels this engine holds float32 logits for prompt tokens too.
     ppo_max_token_len_per_gpu: ${grpo_token_budget:8192,${data.max_prompt_length},${data.max_response_length}}
     optim:
       _target_: grpo_plugins.hosts.verl.megatron_optimizer.OptimizerConfig

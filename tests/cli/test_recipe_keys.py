@@ -79,3 +79,17 @@ def test_check_refuses_them_all_at_once(tmp_path):
     (tmp_path / "mine.yaml").write_text("grpo: {}\ndata: {batch_size: 8}\ntrainer: {savefreq: 5}")
     with pytest.raises(ConfigError, match="2 problems"):
         prepare_launch(str(tmp_path / "mine.yaml"), [], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("actor_rollout_ref: {actor: {qat: {enable: true}}}", "actor.qat. Did you mean .*megatron.qat"),
+        ("actor_rollout_ref: {rollout: {quantization: fp8}}", "rollout.quantization is a section"),
+        ("transfer_queue: {metrics: {enabled: true}}", "no setting transfer_queue.metrics"),
+    ],
+)
+def test_a_file_with_a_key_that_verl_has_retired_is_told_so(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(f"defaults: [grpo]\n{text}")
+    with pytest.raises(ConfigError, match=message):
+        prepare_launch(str(tmp_path / "mine.yaml"), [], tmp_path / "out")

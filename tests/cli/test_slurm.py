@@ -5,8 +5,12 @@ import subprocess
 
 import psutil
 import pytest
+from support.settings import configured
 
 from grpo_plugins.core.recipe_files import ROOT
+from grpo_plugins.sweep.arms import Arm
+from grpo_plugins.sweep.queues import SlurmQueue
+from grpo_plugins.sweep.runs import Run
 
 STAND_INS = {
     "scontrol": '[[ $2 == job ]] && echo "TresPerNode=${REQUEST-gres:gpu:4}" || tr , "\\n" <<<"$3"',
@@ -79,3 +83,23 @@ def test_an_arrays_index_replaces_its_mark(submit, tmp_path):
 @pytest.mark.parametrize(("request_", "status"), [("gres:gpu:8,gres:gpu:4", 1), ("gres/gpu:big_gpu:4,gres/ssd:1", 7)])
 def test_two_requests_for_gpus_are_refused(submit, request_, status):
     assert submit("dapo", REQUEST=request_).returncode == status
+
+
+@pytest.mark.parametrize(
+    ("flags", "nodes"),
+    [
+        ("", 2),
+        ("grpo.trainer=separate_async", 3),
+        ("reward.reward_model.enable_resource_pool=true reward.reward_model.nnodes=3", 5),
+    ],
+)
+def test_a_sweep_books_the_nodes_of_every_pool(monkeypatch, tmp_path, flags, nodes):
+    (tmp_path / "sbatch").write_text(f'#!/usr/bin/env bash\nprintf "%s\\n" "$@" >{tmp_path}/asked; echo 7')
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    overrides = ["+machine=fsdp", "trainer.nnodes=2", *flags.split()]
+    config = configured(" ".join(["+recipe=grpo", *overrides]))
+    SlurmQueue("").submit([Run(Arm("grpo", "grpo", tuple(overrides)), 1, tmp_path)], {"grpo": config}, busy=False)
+    asked = (tmp_path / "asked").read_text().splitlines()
+    assert {f"--nodes={nodes}", "--gpus-per-node=8"} <= set(asked)
+    assert [word for word in asked if word.startswith("trainer.nnodes")][-1] == "trainer.nnodes=2"

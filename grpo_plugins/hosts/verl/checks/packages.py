@@ -24,7 +24,13 @@ INSTALL = {
     "mooncake": "Run: pip install mooncake-transfer-engine",
 }
 # What each value of rollout.checkpoint_engine.backend imports to send the weights to other GPUs.
-WEIGHT_SENDERS = {"nccl": ["cupy"], "nixl": ["nixl"], "sharded_nixl": ["nixl"], "mooncake": ["mooncake"]}
+WEIGHT_SENDERS = {
+    "nccl": ["cupy"],
+    "delta_sharded": ["cupy"],
+    "nixl": ["nixl", "cupy"],
+    "sharded_nixl": ["nixl"],
+    "mooncake": ["mooncake"],
+}
 
 
 def needed_modules(config: DictConfig) -> list[str]:
