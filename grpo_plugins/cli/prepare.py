@@ -52,6 +52,9 @@ def prepare(
         bool, typer.Option("--skip-bad-rows", help="Report unusable rows and go on without them.")
     ] = False,
     keep_repeats: Annotated[bool, typer.Option("--keep-repeats", help="Keep exact copies of a row.")] = False,
+    ignore_pictures: Annotated[
+        bool, typer.Option("--ignore-pictures", help="math: keep the text of a row that has a picture.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace existing output files.")] = False,
 ) -> None:
     """Turn raw data into verl's parquet, with a validation split."""
@@ -69,6 +72,7 @@ def prepare(
         instruction=instruction,
         removed_texts=tuple(remove_text or ()),
         keep_repeats=keep_repeats,
+        ignore_pictures=ignore_pictures,
         system_prompt=system_prompt,
         data_source=data_source,
         val_fraction=val_fraction,

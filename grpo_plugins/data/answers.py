@@ -1,16 +1,22 @@
 """Turns a cell that holds an answer or a worked solution into a reference that a right response matches."""
 
+import math
 import re
 from typing import Any
 
-from grpo_plugins.data.cells import as_text, structured
+from grpo_plugins.data.cells import as_text, is_empty, structured
 from grpo_plugins.data.fields import Ambiguous
 from grpo_plugins.data.text import plain_text
 from grpo_plugins.errors import DataError
 from grpo_plugins.rewards.math_answer import last_boxed
 from grpo_plugins.rewards.reasoning import final_answer
+from grpo_plugins.rewards.references import stored_reference
 
 _MOST_WORDS_IN_AN_ANSWER = 7
+_ROUNDING = 0.05
+_ASSIGNMENT = re.compile(r"^([A-Za-z](?:_\w|_\{\w+\})?) ?= ?")
+_PLAIN_NUMBER = re.compile(r"(-?\d+(?:\.\d+)?)(?:/([1-9]\d*))?")
+_NUMPY_LIST = re.compile(r"\[ *-?\d[\d.e+-]*(?:\s+-?\d[\d.e+-]*)+ *\]")
 _PROSE_WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}[.,]?(?!\S)")
 _NO_RESULT = re.compile(
     r"(?:proof|proved|not[ _]?found|not available|no answer|omitted"
@@ -35,17 +41,46 @@ _WITH_DECIMAL_COMMA = re.compile(r"[-+\u2212]?(?:\d+|\d{1,3}(?:[. \xa0\u202f]\d{
 _THOUSANDS_OR_DECIMALS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}(?:\.\d{3}|,(?!000)\d{3})")
 
 
-def reference_answer(value: Any) -> str:
+def reference_answer(value: Any, in_parts: bool = False) -> str:
+    """A list of texts holds the accepted forms of one answer, unless `in_parts` says that all of them are needed."""
     value = structured(value)
-    if isinstance(value, list):
-        if len(value) != 1:
-            raise DataError(f"the answer must be text, or a list of one answer, not {value!r:.60}.")
-        (value,) = value
+    if isinstance(value, dict) and list(value) == ["any_of"] and isinstance(value["any_of"], list):
+        return stored_reference(list(map(_one_answer, value["any_of"])))
+    if not isinstance(value, list):
+        return _one_answer(value)
+    if len(value) == 1 and not isinstance(value[0], list):
+        return _one_answer(value[0])
+    if not any(isinstance(item, str) for item in value):
+        return stored_reference(value)
+    answers = list(dict.fromkeys(_one_answer(item) for item in value if not is_empty(item))) or [_one_answer(None)]
+    if in_parts or all(re.fullmatch("[A-J]", answer) for answer in answers):
+        return ", ".join(answers)
+    if _differ(answers):
+        raise DataError(
+            f"the answers {answers!r:.60} differ. Write them as one text if all are needed, "
+            'or as {"any_of": [...]} if one is enough.'
+        )
+    return stored_reference(answers)
+
+
+def _differ(answers: list[str]) -> bool:
+    """Whether they are plainly no forms of one answer: values of different variables, or numbers far apart."""
+    variables = {found[1] for found in map(_ASSIGNMENT.match, answers) if found}
+    plain = [_PLAIN_NUMBER.fullmatch(_ASSIGNMENT.sub("", answer)) for answer in answers]
+    numbers = [float(found[1]) / float(found[2] or 1) for found in plain if found]
+    return len(variables) > 1 or any(not math.isclose(number, numbers[0], rel_tol=_ROUNDING) for number in numbers)
+
+
+def _one_answer(value: Any) -> str:
+    if isinstance(value, bool | str) and str(value).strip().lower() in ("true", "false"):
+        return str(value).strip().title()
     text = as_text(value, "answer")
     if _NO_RESULT.fullmatch(text):
         raise DataError(f"the answer is {text!r}, which is no result to compare with.")
     if _SPREADSHEET_DATE.fullmatch(text):
         raise DataError(f"the answer {text!r} looks like a fraction that a spreadsheet took for a date.")
+    if _NUMPY_LIST.fullmatch(text):
+        return f"[{', '.join(number.rstrip('.') for number in text[1:-1].split())}]"
     text = final_answer(text)
     return _boxed_answer(text) if "\\boxed" in text or "\\fbox" in text else _unboxed_answer(text)
 

@@ -4,7 +4,7 @@ import re
 from string import ascii_uppercase
 from typing import Any
 
-from grpo_plugins.data.cells import as_text, is_empty, literal, number_text
+from grpo_plugins.data.cells import as_text, is_empty, literal, number_text, structured
 from grpo_plugins.data.fields import Ambiguous
 from grpo_plugins.data.settings import AnswerIs
 from grpo_plugins.errors import DataError
@@ -12,6 +12,14 @@ from grpo_plugins.errors import DataError
 LETTER_COLUMNS = tuple(f"{prefix}{letter}" for prefix in ("", "option_", "choice_") for letter in "abcdefghij")
 _ASK_FOR_A_LETTER = "The answer is the letter of the right option."
 _LABEL = re.compile(r"\(?([A-Za-z])\s?[).:]\s*")
+
+
+class UnclearNumber(Ambiguous):
+    """An answer that could be an option's text or its position. The other rows may show which."""
+
+
+class NoSuchOption(DataError):
+    """The answer is none of the row's options."""
 
 
 def with_options(options: Any, answer: str, answer_is: AnswerIs | None) -> tuple[str, str]:
@@ -29,6 +37,19 @@ def with_options(options: Any, answer: str, answer_is: AnswerIs | None) -> tuple
 
 def is_letter(answer: str) -> bool:
     return bool(re.fullmatch(r"\(?[A-Ja-j][).]?", answer))
+
+
+def as_letters(cell: Any) -> str:
+    """The letters of options that a cell holds, such as `B` or `["A", "C"]`, and otherwise nothing."""
+    cell = structured(cell)
+    text = ", ".join(map(str, cell)) if isinstance(cell, list) else str(cell).strip()
+    return text if is_letter(text) or re.fullmatch(r"[A-J](?:[, ]*[A-J])+", text) else ""
+
+
+def without_label(answer: str, letter: str) -> str:
+    """48 for `B. 48`, if the letter is B."""
+    label = _LABEL.match(answer)
+    return answer[label.end() :] if label and label[1] == letter else answer
 
 
 def _labels_and_texts(options: Any) -> tuple[list[str], list[str]]:
@@ -60,14 +81,15 @@ def _letters(answer: str, labels: list[str], texts: list[str], answer_is: Answer
     elif answer_is is None and (labelled := _labelled(answer, labels, texts)):
         positions = labelled
     elif answer_is is None and answer.isdecimal() and len(answer) < 3 and int(answer) <= len(texts):
-        raise Ambiguous(
+        raise UnclearNumber(
             f"the answer {answer} could be an option's text or its position. "
             f"Say which with --answer-is {', '.join(AnswerIs)}."
         )
     else:
-        positions = [position for position, text in enumerate(texts) if text.strip("$") == answer][:1]
+        spellings = (answer, answer.lower(), answer.upper()) if answer in ("True", "False") else (answer,)
+        positions = [position for position, text in enumerate(texts) if text.strip("$") in spellings][:1]
     if not positions:
-        raise DataError(f"the answer {answer!r:.40} is none of the options. To leave them out: --options-column ''.")
+        raise NoSuchOption(f"the answer {answer!r:.40} is none of the options. To leave them out: --options-column ''.")
     return "".join(ascii_uppercase[position] for position in positions)
 
 

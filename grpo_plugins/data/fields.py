@@ -19,10 +19,13 @@ class Ambiguous(DataError):
 class Field(Column):
     """A column that may be nested, as `extra_info.answer` is, or stand in a row under several names at once.
 
-    In a row that has verl's `reward_model`, the name `in_verl` comes before all others.
+    In a row that has verl's `reward_model`, the name `in_verl` comes before all others. Of the names in
+    `last_resort`, only the first that the row has counts.
     """
 
     in_verl: str = ""
+    partial_beside: tuple[str, str] | None = None
+    """A name, and another column beside which it holds only a part of the value and so does not count."""
 
     def named(self, name: str | None) -> "Field":
         """The empty name switches an optional field off."""
@@ -39,7 +42,13 @@ class Field(Column):
         verl_column, *keys = self.in_verl.split(".")
         if self.in_verl and "reward_model" in header and verl_column in header:
             return [(verl_column, keys)]
+        if self.partial_beside and self.partial_beside[1] in map(plain_name, header):
+            header = [column for column in header if plain_name(column) != self.partial_beside[0]]
         found = super().matches(header)
+        for name in self.last_resort:
+            if same := [column for column in found if plain_name(column) == name]:
+                found = same
+                break
         if len(self.names) == 1:
             outer, *keys = self.names[0].split(".")
             if self.names[0] in found:

@@ -29,12 +29,13 @@ _WORD = re.compile(r"[^\W_]+")
 # A stretch that holds no other words than these says nothing about the problem itself, and can go.
 _INSTRUCTION_WORDS = frozenset(
     """
-    a about actual after always an and answer answers are as at be before between box boxed by carefully clearly command
-    conclude do e enclose enclosed end exact exactly example final finally finish first followed following for form
-    format g give given here i in inside into is it its just last let like line make mark marker marks math must n need
-    new not number numeric numerical of on only output own phrase place please prefix present problem process provide
-    put question quotes reason reasoning remember reply respectively respond response result return s separate should
-    show single solution solve state step steps sure tag tags that the then think this through to use using value
+    a abcd abcde abcdefghij about actual after always an and answer answering answers are as at b be before between box
+    boxed by c carefully choice choices chosen clearly command conclude correct d do e enclose enclosed end exact
+    exactly example final finally finish first followed following for form format g give given here i in inside into is
+    it its just last let letter letters like line make mark marker marks math multiple must n need new not number
+    numeric numerical of on one only option options or output own phrase place please prefix present problem process
+    provide put question quotes reason reasoning remember reply respectively respond response result return s separate
+    should show single solution solve state step steps sure tag tags that the then think this through to use using value
     very where with within without work wrap write x you your
     """.split()  # noqa: SIM905
 )

@@ -1,6 +1,7 @@
 """Turns raw records into verl's training and validation files."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, islice
 from pathlib import Path
@@ -8,10 +9,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from grpo_plugins.data.cells import is_empty
+from grpo_plugins.data.choices import NoSuchOption, UnclearNumber
 from grpo_plugins.data.fields import Ambiguous, Field, Row
 from grpo_plugins.data.parquet import check_outputs, write_tables
-from grpo_plugins.data.records import BATCH_ROWS, Tally, check_size
-from grpo_plugins.data.settings import PrepareSettings, Task
+from grpo_plugins.data.records import BATCH_ROWS, Record, Tally, check_size
+from grpo_plugins.data.settings import AnswerIs, PrepareSettings, Task
 from grpo_plugins.data.sources import read_records
 from grpo_plugins.data.split import QuestionSplit
 from grpo_plugins.data.tasks import ConstraintReader, Example, MathReader
@@ -32,8 +34,7 @@ def prepare_dataset(source: str, out: Path, settings: PrepareSettings, *, force:
     """Write `out` and its validation file, and return the report's lines."""
     val_out = out.parent / f"{out.stem}.val.parquet"
     check_outputs([out, val_out] if settings.val_fraction else [out], source=Path(source), force=force)
-    conversion = Conversion(source, settings)
-    batches = conversion.batches()
+    conversion, batches = convert(source, settings)
     if settings.val_fraction:
         train, val = conversion.split.divide(batches, settings.val_fraction)
         tables = {out: train, val_out: val}
@@ -44,6 +45,20 @@ def prepare_dataset(source: str, out: Path, settings: PrepareSettings, *, force:
     if val_out not in tables and val_out.exists():
         report.append(f"Warning: {val_out} is from an earlier run, and may share questions with {out}.")
     return report
+
+
+def convert(source: str, settings: PrepareSettings) -> tuple["Conversion", list[pa.RecordBatch]]:
+    """Starts again if a number beside a list of options is unclear, and only one reading suits the whole file."""
+    conversion = Conversion(source, settings)
+    try:
+        return conversion, conversion.batches()
+    except UnclearNumber:
+        readings = [each for each in AnswerIs if Conversion(source, replace(settings, answer_is=each)).fits_options()]
+        if len(readings) != 1:
+            raise
+    conversion = Conversion(source, replace(settings, answer_is=readings[0]))
+    conversion.inferred.append(f"The answers were read as with --answer-is {readings[0]}: nothing else fits every row")
+    return conversion, conversion.batches()
 
 
 class Conversion:
@@ -57,7 +72,8 @@ class Conversion:
         self.split = QuestionSplit(settings.seed)
         self._places = lru_cache(maxsize=256)(self._locate)
         self._columns_read: dict[str, None] = {}
-        self._unusable = Tally("Unusable rows, left out" if settings.skip_bad_rows else "Unusable rows")
+        self.inferred: list[str] = []
+        self.unusable = Tally("Unusable rows, left out" if settings.skip_bad_rows else "Unusable rows")
         self._copies = Tally("Exact copies of an earlier row, left out (--keep-repeats keeps them)")
         self._repeats = Tally("Rows that repeat a question (kept, on the same side of the split)")
         self._conflicts = Tally("Of those, with a different answer")
@@ -68,21 +84,37 @@ class Conversion:
         batches: list[pa.RecordBatch] = []
         while batch := list(islice(examples, BATCH_ROWS)):
             batches.append(_batch(batch, len(batches) * BATCH_ROWS))
-        if self._unusable.count and not (batches and self._settings.skip_bad_rows):
+        if self.unusable.count and not (batches and self._settings.skip_bad_rows):
             advice = "Fix them, or pass --skip-bad-rows." if batches else "No row is usable."
-            raise DataError("\n".join([*self._unusable.lines(), advice]))
+            raise DataError("\n".join([*self.unusable.lines(), advice]))
         if not batches:
             raise DataError(f"{self._source} has no rows.")
         if unused := self._reader.texts_not_found:
             raise DataError(f"--remove-text {min(unused)!r} is in no prompt.")
         return batches
 
+    def fits_options(self) -> bool:
+        """Whether each answer of the first batch names one of its row's options."""
+        for _, values in islice(self._records(), BATCH_ROWS):
+            try:
+                self._reader.read(Row(values, self._places(tuple(values))))
+            except NoSuchOption:
+                return False
+            except DataError:
+                continue
+        return True
+
     def report(self) -> list[str]:
-        tallies = self._unusable, self._copies, self._repeats, self._conflicts, self._fixed
+        tallies = self._copies, self._repeats, self._conflicts, self._fixed
+        return [*self.how_read(), *(line for tally in tallies for line in tally.lines())]
+
+    def how_read(self) -> list[str]:
+        """The part of the report that is not about repeats or rewording."""
         return [
             f"Columns read: {', '.join(self._columns_read)}",
+            *self.inferred,
             *self._reader.report(),
-            *(line for tally in tallies for line in tally.lines()),
+            *self.unusable.lines(),
         ]
 
     def _locate(self, header: tuple[str, ...]) -> dict[str, list[tuple[str, list[str]]]]:
@@ -98,14 +130,16 @@ class Conversion:
         self._columns_read.update(dict.fromkeys(names))
         return places
 
+    def _records(self) -> Iterator[Record]:
+        return read_records(self._source, list(self._fields.values()), self._settings.subset, self._settings.split)
+
     def _examples(self) -> Iterator[tuple[str, Example]]:
         """Each usable row, with its `data_source`."""
         settings = self._settings
-        records = read_records(self._source, list(self._fields.values()), settings.subset, settings.split)
         seen: set[int] = set()
         copies: set[int] = set()
         size = 0
-        for number, (place, values) in enumerate(records, 1):
+        for number, (place, values) in enumerate(self._records(), 1):
             check_size(self._source, size=size, rows=number)
             try:
                 row = Row(values, self._places(tuple(values)))
@@ -118,14 +152,14 @@ class Conversion:
                 texts = [*(message.content for message in example.messages), example.ground_truth]
                 row_size = len("".join(texts).encode())
             except UnicodeEncodeError:
-                self._unusable.add(f"{place}: the text holds half of a surrogate pair.")
+                self.unusable.add(f"{place}: the text holds half of a surrogate pair.")
                 continue
             except DataError as error:
                 if all(map(is_empty, values.values())):
                     continue
                 if isinstance(error, Ambiguous) or not (self._columns_read or settings.skip_bad_rows):
-                    raise DataError(f"{place}: {error}") from error
-                self._unusable.add(f"{place}: {error}")
+                    raise type(error)(f"{place}: {error}") from error
+                self.unusable.add(f"{place}: {error}")
                 continue
             source = settings.data_source or str(next(iter(row.cells("source").values()), settings.task.value))
             identity = hash((source, *texts))

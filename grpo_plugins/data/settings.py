@@ -45,6 +45,7 @@ class PrepareSettings:
     split: str | None = None
     skip_bad_rows: bool = False
     keep_repeats: bool = False
+    ignore_pictures: bool = False
 
     def __post_init__(self) -> None:
         problems = []
@@ -54,6 +55,7 @@ class PrepareSettings:
             problems.append(f"--decimal-mark must be a point or a comma, not {self.decimal_mark!r}.")
         if self.task != Task.math:
             problems += [f"{flag} is only for --task math." for flag in given_flags(self, *_MATH_OPTIONS)]
+            problems += ["--ignore-pictures is only for --task math."] if self.ignore_pictures else []
         raise_all(problems)
 
 

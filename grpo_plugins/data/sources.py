@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TextIO
 
 from grpo_plugins.data.columns import Column, names_to_read
 from grpo_plugins.data.json_files import json_records
-from grpo_plugins.data.records import BATCH_ROWS, MAX_BYTES, Record, check_size, numbered
+from grpo_plugins.data.records import BATCH_ROWS, Record, check_size, numbered
 from grpo_plugins.data.tables import table_records
 from grpo_plugins.errors import ConfigError, DataError
 from grpo_plugins.extras import require_extra
@@ -21,6 +21,8 @@ _TEXT = (".jsonl", ".ndjson", ".json", *_TABLES)
 _COMPRESSED = (".gz", ".bz2", ".xz")
 _MOST_BYTES_IN_ANY_ENCODING = 32 * 2**20
 """A larger file is streamed, and must be UTF-8."""
+_CHUNK_BYTES = 2**20
+_LIST_OF_OBJECTS = re.compile(rb'(?:\xef\xbb\xbf)?\s*\[\s*(\{\s*"[^"]*")')
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Nearly any bytes are valid Windows-1252. Other scripts come out as runs of accents, and damaged UTF-8 as Ã© or â€.
 _NOT_WESTERN = re.compile("[^\0-\x7f\xa0]{4}|[ÂÃ][\x80-\xbf]|â[€ˆ‰]")  # noqa: RUF001
@@ -71,6 +73,7 @@ def read_file(
     try:
         check_size(str(path), size=path.stat().st_size)
         with fsspec.filesystem("file").open(path.absolute(), compression="infer") as content:
+            _measure(content, path, suffix in _TABLES)
             file = _as_text(content, path)
             if suffix in _TABLES:
                 yield from table_records(file, columns, unnamed)
@@ -82,13 +85,28 @@ def read_file(
         raise DataError(f"Cannot read {path}: {error}.") from error
 
 
+def _measure(content: BinaryIO, path: Path, is_table: bool) -> None:
+    """Refuses a file past the limits in the time that unpacking takes. Parsing it would take many times as long."""
+    size = rows = quotes = 0
+    row_opening = b"\n{"
+    while chunk := content.read(_CHUNK_BYTES):
+        if not size and (first_key := _LIST_OF_OBJECTS.match(chunk)):
+            row_opening = first_key[1]
+        if is_table:  # A line break between quotation marks is part of a cell.
+            rows += b"".join(chunk.split(b'"')[quotes % 2 :: 2]).count(b"\n")
+            quotes += chunk.count(b'"')
+        else:
+            rows += chunk.count(row_opening)
+        size += len(chunk)
+        check_size(str(path), size=size, rows=rows - is_table)  # The header is no row.
+    content.seek(0)
+
+
 def _as_text(content: BinaryIO, path: Path) -> TextIO:
     from bs4 import UnicodeDammit
 
     start = content.read(_MOST_BYTES_IN_ANY_ENCODING + 1)
     if len(start) > _MOST_BYTES_IN_ANY_ENCODING:
-        content.seek(MAX_BYTES)  # Only unpacking tells how large a compressed file is.
-        check_size(str(path), size=MAX_BYTES + len(content.read(1)))
         content.seek(0)
         return io.TextIOWrapper(content, "utf-8-sig")
     if not start.removeprefix(codecs.BOM_UTF8):

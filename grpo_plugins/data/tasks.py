@@ -2,35 +2,48 @@
 
 import json
 import re
+from contextlib import suppress
+from functools import partial
 from types import NoneType
 from typing import Any, NamedTuple
 
 from grpo_plugins.data.answers import reference_answer, refuse_cut_row, with_decimal_point
 from grpo_plugins.data.cells import as_text, says_nothing, structured
-from grpo_plugins.data.choices import LETTER_COLUMNS, is_letter, with_options
+from grpo_plugins.data.choices import LETTER_COLUMNS, as_letters, is_letter, with_options, without_label
+from grpo_plugins.data.columns import plain_name
 from grpo_plugins.data.fields import Field, Row
 from grpo_plugins.data.instructions import without_format_instructions
 from grpo_plugins.data.messages import Message, read_messages
 from grpo_plugins.data.records import TableRow
 from grpo_plugins.data.settings import MATH_INSTRUCTION, PrepareSettings
 from grpo_plugins.data.text import longest_first, stretches_outside
+from grpo_plugins.data.unanswerable import PICTURE_COLUMNS, reference_flaw, refuse_picture
 from grpo_plugins.errors import DataError
 from grpo_plugins.rewards import validate_constraints
+from grpo_plugins.rewards.references import accepted_forms, stored_reference
 
 _QUESTION = Field(
-    ("question", "problem", "prompt", "query"), "--prompt-column", ("messages", "conversations"), in_verl="prompt"
+    ("question", "problem", "prompt", "query"),
+    "--prompt-column",
+    ("messages", "conversations", "input", "content"),
+    in_verl="prompt",
+    partial_beside=("input", "instruction"),  # as in Alpaca's layout
 )
 _VERL_TRUTH = "reward_model.ground_truth"
 _ANSWER = Field(
     ("answer", "final_answer", "expected_answer", "ground_truth", _VERL_TRUTH),
     "--answer-column",
-    ("solution",),
+    ("choice_answer", "answerkey", "solution", "label", "target", "correct", "gt"),
     in_verl=_VERL_TRUTH,
 )
+USUAL_NAMES = (*_QUESTION.names, *_QUESTION.last_resort, *_ANSWER.names, *_ANSWER.last_resort, "kwargs")
+"""They tell a file's header from what surrounds it, before its task is known."""
+_LETTER = Field(("choice_answer",), None, ("label", "answerkey", "correct"), required=False)
 _CONTEXT = Field(("context", "body", "passage", "story", "table"), "--context-column", required=False)
 _OPTIONS = Field(("options", "choices", "answer_choices"), "--options-column", required=False)
 _TOTAL = re.compile(r"(?:grand |sub)?total:?|sum:?|average:?", re.IGNORECASE)
 _REPLACED = "Instructions on the answer's format were replaced"
+_ASK_FOR_TRUE_OR_FALSE = "The answer is True or False."
 _MOST_REMEMBERED_CONSTRAINTS = 100_000
 _TRUTH_ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str)
 
@@ -80,6 +93,9 @@ class MathReader(TaskReader):
         self._instruction = MATH_INSTRUCTION if settings.instruction is None else settings.instruction
         self.fields |= {
             "answer": _ANSWER.named(settings.answer_column),
+            "letter": _LETTER.named("" if settings.answer_column else None),
+            "in parts": Field(("is_multiple_answer",), required=False),
+            "picture": Field(() if settings.ignore_pictures else PICTURE_COLUMNS, required=False),
             "context": _CONTEXT.named(settings.context_column),
             "options": _OPTIONS.named(settings.options_column),
             "lettered": Field(LETTER_COLUMNS if settings.options_column is None else (), required=False),
@@ -87,11 +103,13 @@ class MathReader(TaskReader):
 
     def read(self, row: Row) -> Example:
         *earlier, (_, question) = row.read("question", self._messages, "Choose with --prompt-column")
-        answer = row.read("answer", reference_answer, "Choose with --answer-column")
+        answer = self._answer(row)
         separator = row.values.separator if isinstance(row.values, TableRow) else None
         if separator:
             self._refuse_cut_row(row, question, separator)
         question = self._with_context(row, question)
+        if not self._settings.ignore_pictures:
+            refuse_picture(question, row.cells("picture"))
         problem = question
         if options := self._options(row, answer):
             listed, answer = with_options(options, answer, self._settings.answer_is)
@@ -99,8 +117,31 @@ class MathReader(TaskReader):
         elif (number := with_decimal_point(answer, self._settings.decimal_mark, separator)) != answer:
             self._changes.setdefault("Decimal commas were read", f"{answer} for {number}")
             answer = number
+        elif answer in ("True", "False") and self._instruction and "false" not in question.lower():
+            problem = f"{question}\n\n{_ASK_FOR_TRUE_OR_FALSE}"
+        if flaw := reference_flaw(answer):
+            raise DataError(flaw)
         content = f"{problem}\n\n{self._instruction}" if self._instruction else problem
         return Example([*earlier, Message("user", content)], problem, question, answer)
+
+    def _answer(self, row: Row) -> str:
+        in_parts = any(str(cell).lower() == "true" for cell in row.cells("in parts").values())
+        read = partial(row.read, "answer", partial(reference_answer, in_parts=in_parts), "Choose with --answer-column")
+        column, cell = next(iter(row.cells("letter").items()), ("", ""))
+        letter, answers = as_letters(cell), row.cells("answer")
+        if letter and set(answers) <= {column}:
+            return letter
+        # Beside an answer, a `label` may be anything else.
+        if letter and plain_name(column) == "choice_answer":
+            with suppress(DataError):  # The option's text may be prose.
+                text = without_label(read(), letter)
+                if text and not as_letters(text) and not row.cells("options"):
+                    return stored_reference([letter, text])
+            return letter
+        answer = read()
+        if answer.startswith("{") and len(forms := accepted_forms(answer)) > 1:
+            self._changes.setdefault("Some answers have several accepted forms", f"{forms!r:.100}")
+        return answer
 
     def _cleaned(self, content: str) -> str:
         content = super()._cleaned(content)
@@ -112,7 +153,7 @@ class MathReader(TaskReader):
 
     @staticmethod
     def _refuse_cut_row(row: Row, question: str, separator: str) -> None:
-        column, cell = next(iter(row.cells("answer").items()))
+        column, cell = next(iter((row.cells("answer") or row.cells("letter")).items()))
         following = list(row.values.values())[list(row.values).index(column) + 1 :]
         # The cells of a cut row can only shift into a column that follows.
         if following and isinstance(cell, str) and "####" not in cell and "\\boxed" not in cell:

@@ -1,7 +1,10 @@
 """Gathers the problems of several prepared or raw files into the one file that verl generates from."""
 
+import glob
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +12,25 @@ import pyarrow as pa
 
 from grpo_plugins.data.columns import Column
 from grpo_plugins.data.instructions import other_format_asked
-from grpo_plugins.data.prepare import Conversion
+from grpo_plugins.data.overlap import Problem, overlap_lines
+from grpo_plugins.data.prepare import convert
+from grpo_plugins.data.records import Tally
 from grpo_plugins.data.settings import PrepareSettings, Task
 from grpo_plugins.data.sources import read_file
+from grpo_plugins.data.tasks import USUAL_NAMES
+from grpo_plugins.data.unanswerable import reference_flaw
 from grpo_plugins.errors import ConfigError, DataError
 
 SOURCE_COLUMN = "eval_source"
 """A row's name in the results. `data_source` stays as it is, since reward functions choose their rule by it."""
-_HEADER = [Column((name,), required=False) for name in ("question", "problem", "prompt", "answer", "kwargs")]
+_HEADER = [Column((name,), required=False) for name in USUAL_NAMES]
 _SPLIT_NAMES = ("test", "train", "val", "validation", "dev", "data")
+_OUR_COLUMNS = ("data_source", "prompt", "reward_model", "images", "videos", "audios", "agent_name")
+_ROW_NUMBER = re.compile(r"|index|idx|level_0|__index_level_\d+__|Unnamed: \d+")
+_ID = re.compile(
+    rf"{_ROW_NUMBER.pattern}|(?:\w+_)?(?:id|idx|index|uu?id|repeat|copy|sample|rollout|trial|attempt|run)",
+    re.IGNORECASE,
+)
 Rows = list[dict[str, Any]]
 
 
@@ -33,7 +46,7 @@ def _task_of_row(row: dict[str, Any]) -> Task:
 def read_problems(files: Sequence[Path], task: Task | None) -> tuple[pa.Table, list[str]]:
     """The problems, and notes on how they were read. `task` is None under a reward function that is not ours."""
     notes: list[str] = []
-    by_file = {path: _distinct(_read(path, task, notes), path, notes) for path in dict.fromkeys(files)}
+    by_file = {path: _distinct(_read(path, task, notes), path, task, notes) for path in dict.fromkeys(files)}
     files_with = Counter(source for rows in by_file.values() for source in {row["data_source"] for row in rows})
     short_names = Counter(map(_short_name, by_file))
     problems = []
@@ -79,12 +92,13 @@ def _read(path: Path, task: Task | None, notes: list[str]) -> Rows:
         rows = [{"data_source": None, **record.values} for record in read_file(path, _HEADER, column_lists=True)]
         if task and not all(_suits(row, task) for row in rows):
             return _prepared(path, held, task, notes)
+        if task == Task.math:
+            rows = _answerable(rows, path, notes)
     except DataError as error:
         raise DataError(
             f"{path}: {error}\nThe options for reading a file belong to `prepare`, so run that first."
         ) from None
-    # Our rewards do not read extra_info, whose types differ between data sets.
-    return [row | {"extra_info": {"index": index}} for index, row in enumerate(rows)] if task else rows
+    return [_for_our_reward(row, index) for index, row in enumerate(rows)] if task else rows
 
 
 def _first_row(path: Path) -> dict[str, Any]:
@@ -103,25 +117,84 @@ def _suits(row: dict[str, Any], task: Task) -> bool:
 
 def _prepared(path: Path, held: Task, task: Task | None, notes: list[str]) -> Rows:
     """`held` is the kind of data in the file, and `task` the reward's."""
-    settings = PrepareSettings(task=held)
+    settings = PrepareSettings(task=held, skip_bad_rows=True, keep_repeats=True)
     if task is None and settings.task == Task.math:
-        settings = PrepareSettings(task=Task.math, instruction="")
+        settings = replace(settings, instruction="")
         notes.append(f"{path}: no instruction was added to the questions, since the reward function is not ours.")
-    conversion = Conversion(str(path), settings)
-    rows = pa.Table.from_batches(conversion.batches()).to_pylist()
-    notes += [f"{path}: {line}" for line in conversion.report() if not line.startswith((" ", "Rows that `rephrase`"))]
+    conversion, batches = convert(str(path), settings)
+    rows = pa.Table.from_batches(batches).to_pylist()
+    _refuse_if_most(conversion.unusable, len(rows))
+    notes += _about(path, conversion.how_read())
     # The task's name says only that the row had no source of its own.
     return [row | {"data_source": None} if row["data_source"] == settings.task else row for row in rows]
 
 
-def _distinct(rows: Rows, path: Path, notes: list[str]) -> Rows:
+def _answerable(rows: Rows, path: Path, notes: list[str]) -> Rows:
+    kept, flawed = [], Tally("Unusable rows, left out")
+    for number, row in enumerate(rows, 1):
+        if flaw := reference_flaw(row["reward_model"]["ground_truth"]):
+            flawed.add(f"row {number}: {flaw}")
+        else:
+            kept.append(row)
+    _refuse_if_most(flawed, len(kept))
+    notes += _about(path, flawed.lines())
+    return kept
+
+
+def _refuse_if_most(unusable: Tally, usable: int) -> None:
+    """Published benchmarks have a few bad rows. If most are bad, the file is not being read as it was meant."""
+    if unusable.count > usable:
+        raise DataError("\n".join(["Most rows cannot be used.", *unusable.lines()]))
+
+
+def _about(path: Path, lines: list[str]) -> list[str]:
+    return [line if line.startswith(" ") else f"{path}: {line}" for line in lines]
+
+
+def _for_our_reward(row: dict[str, Any], index: int) -> dict[str, Any]:
+    """The row without the numbering and extras that nothing reads, since their types differ between data sets."""
+    extra: Any = row.get("extra_info") if isinstance(row.get("extra_info"), dict) else {}
+    read = {name: value for name, value in extra.items() if name == "question" or name.endswith("_kwargs")}
+    return _without(row, _ROW_NUMBER) | {"extra_info": {"index": index, **read}}
+
+
+def _without(values: dict[str, Any], names: re.Pattern[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if not names.fullmatch(name)}
+
+
+def _distinct(rows: Rows, path: Path, task: Task | None, notes: list[str]) -> Rows:
     """Some benchmark files repeat each problem to get several samples. Counted apart, they would narrow an interval."""
+    by_identity: dict[str, dict[str, Any]] = {}
+    for row in rows:
+        by_identity.setdefault(_identity(row, task), row)
+    if len(by_identity) < len(rows):
+        notes.append(f"{path}: {len(rows):,} rows hold {len(by_identity):,} different problems, and each counts once.")
+    return list(by_identity.values())
 
-    def identity(row: dict[str, Any]) -> str:
-        extra = {name: value for name, value in (row.get("extra_info") or {}).items() if name != "index"}
-        return repr(row | {"extra_info": extra})
 
-    distinct = list({identity(row): row for row in rows}.values())
-    if len(distinct) < len(rows):
-        notes.append(f"{path}: {len(rows):,} rows hold {len(distinct):,} different problems, and each counts once.")
-    return distinct
+def _identity(row: dict[str, Any], task: Task | None) -> str:
+    """What the model is shown, and what its reward may read."""
+    extra: Any = row.get("extra_info") if isinstance(row.get("extra_info"), dict) else {}
+    if task:
+        return repr([row.get(name) for name in _OUR_COLUMNS] + [extra.get("tools_kwargs")])
+    # With no ground truth, an id may be all that tells an environment which problem to set.
+    ignored = _ID if (row.get("reward_model") or {}).get("ground_truth") not in (None, "") else _ROW_NUMBER
+    return repr(_without(row, ignored) | {"extra_info": _without(extra, ignored)})
+
+
+def overlap_notes(problems: pa.Table, train_files: str | Sequence[str], prompt_key: str = "prompt") -> list[str]:
+    """A warning for each source of `read_problems`' table that shares problems with a run's training files."""
+    notes = []
+
+    def trained_on() -> Iterator[Problem]:
+        columns = [Column((prompt_key,)), Column(("reward_model",), required=False)]
+        for name in [train_files] if isinstance(train_files, str) else train_files:
+            path = Path(name).expanduser()
+            for file in [path] if path.is_file() else map(Path, glob.glob(str(path), recursive=True) or [path]):
+                try:
+                    yield from (Problem.of(row, file, prompt_key) for _, row in read_file(file, columns, narrow=True))
+                except DataError as error:
+                    notes.append(f"The problems were not compared with the training data. {error}")
+
+    held_out = [Problem.of(row, row[SOURCE_COLUMN]) for row in problems.to_pylist()]
+    return [f"Warning: {line}" for line in overlap_lines(held_out, trained_on())] + notes

@@ -121,14 +121,31 @@ def test_a_float32_keeps_the_digits_it_was_given(prepare, tmp_path):
 
 def test_a_large_file_is_streamed_and_measured_unpacked(prepare, monkeypatch):
     monkeypatch.setattr(sources, "_MOST_BYTES_IN_ANY_ENCODING", 10)
-    for module in limits, sources:
-        monkeypatch.setattr(module, "MAX_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_BYTES", 1000)
     assert pairs(prepare(gzip.compress(CSV.encode("utf-8-sig")), "in.csv.gz")[0]) == PAIRS
     assert pairs(prepare(LINES)[0]) == PAIRS
     with pytest.raises(DataError, match="not UTF-8"):
         prepare(CSV.encode("cp1252"), "in.csv")
     with pytest.raises(DataError, match="past the limit"):
         prepare(gzip.compress(b" " * 2000), "in.json.gz")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("in.csv", CSV),
+        ("in.jsonl", LINES),
+        ("in.json", json.dumps(RECORDS)),
+        ("in.json", json.dumps(RECORDS, indent=1)),
+    ],
+    ids=short,
+)
+def test_too_many_rows_are_refused_before_any_is_parsed(prepare, tmp_path, monkeypatch, name, text):
+    monkeypatch.setattr(limits, "MAX_ROWS", 3)
+    assert pairs(prepare(lzma.compress(text.encode()), f"{name}.xz")[0]) == PAIRS
+    monkeypatch.setattr(limits, "MAX_ROWS", 1)
+    with pytest.raises(DataError, match="past the limit"):
+        next(sources.read_file(tmp_path / f"{name}.xz", []))
 
 
 def test_parquet_input(tmp_path):
@@ -201,7 +218,7 @@ def test_columns(prepare):
         ("in.csv", "question,answer\nQ,2\nTotal,2\n", "line 3: there is no question"),
         ("in.csv", "question;answer\nQ;3,142\n", "line 2: the answer 3,142 can be read in two ways"),
         ("in.tsv", "question\tanswer\nQ\t2,5\n", "--decimal-mark"),
-        ("in.csv", "question,answer\nQ,['1' '2']\n", "a list of one answer"),
+        ("in.csv", "question,answer\nQ,['1' '2']\n", "differ. Write them as one text"),
         ("in.csv", "prompt,answer\n[{'role': 'user' ...,1\n", "looks like a list of messages"),
         ("in.jsonl", [{"question": "Q", "solution": r"So $\boxed{2}$ or $\boxed{-2}$."}], "boxes several results"),
         ("in.jsonl", [{"question": "<image>Find x.", "answer": 1}], "only text"),
@@ -210,7 +227,7 @@ def test_columns(prepare):
         ("in.jsonl", LINES + '{"question": "Q"', "line 4 is not valid JSON"),
         ("in.jsonl", LINES + '{"question": "Q", "answer": 1, "answer": 2}', "'answer' is repeated"),
         ("in.jsonl", [{"question": "Q", "answer": float("nan")}], "the answer is missing"),
-        ("in.jsonl", [{"question": "Q", "answer": ["1", "2"]}], "the answer must be text"),
+        ("in.jsonl", [{"question": "Q", "answer": {"a": "1"}}], "the answer must be text"),
         ("in.jsonl", [{"question": "Q", "answer": "So ####"}], "the final answer is empty"),
         ("in.jsonl", [{"question": "Q", "solution": "We add both of the numbers up and then get 4."}], "is prose"),
         ("in.jsonl", [{"question": "Q\ud83d", "answer": "1"}], "surrogate"),

@@ -6,7 +6,7 @@ import pytest
 
 from grpo_plugins.data.settings import MATH_INSTRUCTION, Task
 from grpo_plugins.errors import DataError, GrpoError
-from grpo_plugins.evaluation.problems import SOURCE_COLUMN, read_problems, task_of
+from grpo_plugins.evaluation.problems import SOURCE_COLUMN, overlap_notes, read_problems, task_of
 from grpo_plugins.evaluation.settings import EvalSettings
 from grpo_plugins.evaluation.subject import Subject
 
@@ -77,10 +77,69 @@ def test_data_for_the_other_reward_is_refused(write):
         read_problems([path], Task.math)
 
 
-def test_a_bad_row_is_not_dropped_from_a_benchmark(write):
-    path = write("a.jsonl", {"problem": "A", "answer": 1}, {"problem": "B", "answer": None})
-    with pytest.raises(DataError, match=r"(?s)a\.jsonl: .*line 2: the answer is missing"):
+def test_a_row_that_no_response_could_get_right_is_left_out_and_named(write):
+    raw = write("a.jsonl", {"problem": "A", "answer": 1}, {"problem": "B", "answer": None})
+    cut_off = verl_row("D", "b") | {"reward_model": {"ground_truth": "3x^{2}-"}}
+    table, notes = read_problems([raw, write("b.parquet", verl_row("C", "b"), cut_off)], Task.math)
+    assert [content[0] for _, _, content in seen(table)] == ["A", "C"]
+    assert f"{raw}: Unusable rows, left out: 1" in notes
+    assert "  line 2: the answer is missing." in notes
+    assert "  row 2: The reference answer '3x^{2}-' is cut off." in notes
+
+
+def test_a_file_of_mostly_unusable_rows_is_refused(write):
+    path = write("a.jsonl", {"problem": "A", "answer": 1}, *({"problem": name, "answer": "proof"} for name in "BC"))
+    with pytest.raises(DataError, match=r"(?s)a\.jsonl: Most rows.*line 2"):
         read_problems([path], Task.math)
+
+
+@pytest.mark.parametrize("task", [Task.math, None])
+@pytest.mark.parametrize(
+    "numbered",
+    [
+        lambda n: {},
+        lambda n: {"id": f"copy-{n}"},
+        lambda n: {"__index_level_0__": n},
+        lambda n: {"extra_info": {"index": n, "sample_idx": n, "uuid": f"{n:x}"}},
+    ],
+)
+def test_a_repeated_problem_counts_once_however_its_copies_are_numbered(write, numbered, task):
+    questions = ["What is 2 + 5?", "What is 12 times 4?"] * 8
+    files = [
+        write("a.parquet", *(verl_row(question, "a") | numbered(n) for n, question in enumerate(questions))),
+        write("b.jsonl", *({"problem": question, "answer": 1} | numbered(n) for n, question in enumerate(questions))),
+    ]
+    table, notes = read_problems(files, task)
+    assert table[SOURCE_COLUMN].to_pylist() == ["a", "a", "b", "b"]
+    assert sum("16 rows hold 2 different problems" in note for note in notes) == 2
+
+
+@pytest.mark.parametrize(
+    ("task", "own"),
+    [
+        (Task.math, lambda n: {"images": [f"{n}.png"]}),
+        (Task.math, lambda n: {"extra_info": {"tools_kwargs": {"table": n}}}),
+        (None, lambda n: {"extra_info": {"tests": f"assert f({n})"}}),
+        (None, lambda n: {"reward_model": {"ground_truth": ""}, "extra_info": {"task_id": n}}),
+    ],
+)
+def test_one_prompt_may_set_different_problems(write, task, own):
+    path = write("a.parquet", *(verl_row("Solve it.", "a") | own(n) for n in range(3)))
+    assert len(read_problems([path], task)[0]) == 3
+
+
+def test_the_reward_still_gets_the_question(write):
+    path = write("a.parquet", verl_row("Q. Think.", "a") | {"extra_info": {"question": "Q.", "split": "test"}})
+    assert read_problems([path], Task.math)[0]["extra_info"].to_pylist() == [{"index": 0, "question": "Q."}]
+
+
+def test_problems_that_a_run_trained_on_are_reported(write, tmp_path):
+    write("train-0.parquet", *(verl_row(f"Problem: what is {n}/{n}? Be brief.", "train") for n in range(1, 4)))
+    files = [write(f"{n}.jsonl", *({"problem": f"What is {m}/{m}?", "answer": 1} for m in (n, 9))) for n in (3, 4)]
+    problems, _ = read_problems(files, Task.math)
+    shared, unread = overlap_notes(problems, [f"{tmp_path}/train-*.parquet", f"{tmp_path}/gone.parquet"])
+    assert shared.startswith("Warning: 1 of the 2 problems of 3 are also in the training data")
+    assert "gone.parquet" in unread
 
 
 def test_with_no_data_a_run_brings_its_validation_files_and_a_model_is_refused():

@@ -61,6 +61,14 @@ def test_validation_problems_that_are_trained_on_are_reported(check, prepared):
     assert "40 of the 50 problems" in describe(check(f"data.train_files={train}", f"data.val_files={test}"))
 
 
+def test_answers_that_no_response_could_match_are_counted(check, prepared):
+    path = prepared("mine.parquet", 60)
+    rows = pq.read_table(path).to_pylist()
+    rows[3]["reward_model"]["ground_truth"] = "2x +"
+    pq.write_table(pa.Table.from_pylist(rows), path)
+    assert f"1 that no response could get right ({path}, row 3" in describe(check(f"data.train_files={path}"))
+
+
 def test_a_misspelled_agent_loop_is_refused(check, setup):
     with pytest.raises(GrpoError, match=r"no agent loop 'tool_agnet'\. Did you mean tool_agent"):
         check(*setup[1:], f"{AGENT}.default_agent_loop=tool_agnet")

@@ -12,6 +12,7 @@ from grpo_plugins.api.draws import Prompt
 from grpo_plugins.core.method import Method
 from grpo_plugins.data.instructions import other_format_asked
 from grpo_plugins.data.overlap import Problem, overlap_lines
+from grpo_plugins.data.unanswerable import reference_flaw
 from grpo_plugins.errors import DataError, raise_all, suggest
 from grpo_plugins.extras import require_extra
 from grpo_plugins.hosts.common.outcomes import prompt_columns
@@ -69,6 +70,7 @@ class DataReview:
                 usable = min(rows - dropped, most if most > 0 else rows)
                 raise_all(list(self._count_problems(usable, dropped, training)), DataError)
             self._check_ground_truths(split)
+            notes += self._unanswerable(split)
             if training:
                 self._check_rephrasings(split)
         return "; ".join(notes)
@@ -175,6 +177,17 @@ class DataReview:
                 parse((row["reward_model"] or {}).get("ground_truth"))
             except DataError as error:
                 raise DataError(f"{path}, row {number}: {error}") from None
+
+    def _unanswerable(self, split: Split) -> Iterator[str]:
+        """Such rows only cost their rollouts, and published sets have a few, so they do not stop a run."""
+        rows = self._rows(split, "reward_model") if our_reward(self._config) == "math_score" else ()
+        flawed = [
+            f"{path}, row {number}: {flaw}"
+            for path, number, row in rows
+            if row.get("reward_model") and (flaw := reference_flaw(row["reward_model"].get("ground_truth")))
+        ]
+        if flawed:
+            yield f"{len(flawed):,} that no response could get right ({flawed[0]})"
 
     def _check_rephrasings(self, split: Split) -> None:
         key, fits = self._config.data.prompt_key, prompt_fits(self._config, self._tokenizer)
