@@ -45,6 +45,8 @@ class Batch:
             try:
                 values = self.columns[name]
             except KeyError:
+                if name == "acc":  # the reward stands for it, as it does on every host
+                    return self.rewards
                 raise DataError(f"A plugin needs the column {name!r}, which was not given.") from None
             check_count(f"The column {name!r}", len(values), len(self.rewards))
             numeric = isinstance(values, Tensor) or all(
@@ -120,9 +122,12 @@ class Groups(Record):
             raise ConfigError("A plugin needs the response budget: pass response_budget= when you build the Method.")
         return self._batch.response_budget
 
-    def column(self, name: str) -> Any:
-        """What an earlier plugin `put`, or a data or reward column: a tensor, or a NumPy array unless it is numbers."""
-        return self._column(name, self._rows)
+    def column(self, name: str, allow_missing: bool = False) -> Any:
+        """What an earlier plugin `put`, or a data or reward column: a tensor, or a NumPy array unless it is numbers.
+
+        A row with no number stops the run, or with `allow_missing` is NaN.
+        """
+        return self._column(name, self._rows, allow_missing)
 
     def batch(self, name: str) -> Any:
         """`[scored rows]`: `rewards`, `raw_rewards`, `lengths`, `truncated` or a column, over the whole batch."""
@@ -166,12 +171,12 @@ class Groups(Record):
             raise PluginError(f"{call}() takes a tensor of True and False, such as groups.tied.")
         return self._rows[mask.expand_as(self._rows)]
 
-    def _column(self, name: str, rows: Tensor) -> Any:
+    def _column(self, name: str, rows: Tensor, allow_missing: bool = False) -> Any:
         column = self._batch.column(name)
         if not isinstance(column, Tensor):
             return column[rows.numpy()]
         values = column[rows]
-        if values.isnan().any():
+        if not allow_missing and values.isnan().any():
             raise DataError(f"Row {int(rows[values.isnan()][0])} has no value in the column {name!r}.")
         return values
 

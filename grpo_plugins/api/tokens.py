@@ -19,6 +19,11 @@ def bounded_exp(x: Tensor) -> Tensor:
     return (x.detach().clamp(max=MAX_EXPONENT) + (x - x.detach())).exp()
 
 
+def usable_log_probs(values: Tensor) -> Tensor:
+    """Which of these can be the log-prob of a token that was sampled. NaN cannot."""
+    return values.abs() < 1000
+
+
 class Tokens(Record):
     """One slice of a mini-batch. Every tensor is `[rows, width]`, at least float32, and 0 where `mask` is False."""
 
@@ -61,8 +66,15 @@ class Tokens(Record):
 
     @cached_property
     def rollout_log_probs(self) -> Tensor:
-        """The sampler's log-probs, after its temperature, top-p and top-k."""
-        return self._given("rollout_log_probs").detach()
+        """The sampler's log-probs, after its temperature, top-p and top-k.
+
+        An engine gives NaN, -inf or -9999 for a token that it could not score. The old policy's log-prob stands in, so
+        that token goes uncorrected.
+        """
+        given = self._given("rollout_log_probs").detach()
+        usable = usable_log_probs(given)
+        self.report("bad_sampler_log_prob_share", ~usable)
+        return torch.where(usable, given, self.old_log_probs)
 
     @cached_property
     def entropy(self) -> Tensor:

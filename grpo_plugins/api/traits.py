@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from grpo_plugins.api.hooks import Function
+from grpo_plugins.api.recipe_options import with_recipe_options
 from grpo_plugins.errors import PluginError, suggest
 
 F = TypeVar("F", bound=Function)
@@ -46,7 +47,7 @@ class ShaperTraits(GroupTraits):
 
 @dataclass(frozen=True)
 class TokenTraits(Traits):
-    """What losses and corrections share. They are all the traits of a correction."""
+    """What losses and corrections share."""
 
     reference: bool = False
     """It reads the reference model's log-probs."""
@@ -56,6 +57,12 @@ class TokenTraits(Traits):
     """It cannot do without the sampler's log-probs. Every correction is taken to need them."""
     reweights: bool = False
     """It divides by the sampler's probability, which only one part of a method may do."""
+
+
+@dataclass(frozen=True)
+class CorrectionTraits(TokenTraits):
+    needs_same_policy: bool = False
+    """It masks most rows unless the sampler differs from the learner only by rounding."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +147,7 @@ TRAITS: dict[str, type[Traits]] = {
     "estimator": EstimatorTraits,
     "shaper": ShaperTraits,
     "loss": LossTraits,
-    "correction": TokenTraits,
+    "correction": CorrectionTraits,
     "sampler": DrawTraits,
     "sampler that chooses": ChooserTraits,
     "sampler that allocates": AllocatorTraits,
@@ -152,7 +159,10 @@ _DEFAULTS = {name: value for traits in TRAITS.values() for name, value in vars(t
 
 
 def declare(**traits: Any) -> Callable[[F], F]:
-    """Attach traits to a plugin. A trait that depends on options is given as a function of the options dict."""
+    """Attach traits to a plugin. A trait that depends on options is given as a function of the options dict.
+
+    A plugin with this decorator, even an empty one, also takes the recipe's options when another plugin calls it.
+    """
     if unknown := sorted(traits.keys() - _DEFAULTS.keys()):
         raise PluginError(f"declare() has no trait {unknown[0]!r}. {suggest(unknown[0], _DEFAULTS)}")
     for name in ("columns", "signal_columns", "optional_columns", "reference_columns"):
@@ -161,19 +171,22 @@ def declare(**traits: Any) -> Callable[[F], F]:
 
     def attach(function: F) -> F:
         vars(function)["grpo_traits"] = traits
-        return function
+        return cast(F, with_recipe_options(function))
 
     return attach
 
 
-def traits_of(kind: str, function: Function, options: Mapping[str, Any]) -> Traits:
-    """What the function declares under these options. A trait of another kind is refused."""
-    declared = getattr(function, "grpo_traits", {})
-    values = {
-        name: value(options) if callable(value) and name not in _FUNCTIONS else value
-        for name, value in declared.items()
+def declared(function: Function, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What was passed to `declare`, under these options."""
+    traits = getattr(function, "grpo_traits", {})
+    return {
+        name: value(options) if callable(value) and name not in _FUNCTIONS else value for name, value in traits.items()
     }
-    values = {name: value for name, value in values.items() if value != _DEFAULTS[name]}
+
+
+def traits_of(kind: str, function: Function, options: Mapping[str, Any]) -> Traits:
+    """The traits of a plugin of this kind, under these options. A trait of another kind is refused."""
+    values = {name: value for name, value in declared(function, options).items() if value != _DEFAULTS[name]}
     if kind == "sampler":
         kind += " that allocates" if "allocates" in values else " that chooses" if "chooses" in values else ""
     own = [trait.name for trait in fields(TRAITS[kind])]

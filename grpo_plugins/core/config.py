@@ -7,20 +7,24 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from grpo_plugins.api.options import STRICT, Count, Fraction, Positive, option_values, validate
+from grpo_plugins.api.recipe_options import RecipeOptions
 from grpo_plugins.api.traits import (
     AllocatorTraits,
     ChooserTraits,
+    CorrectionTraits,
     DrawTraits,
     EstimatorTraits,
     LossTraits,
     ShaperTraits,
-    TokenTraits,
     Traits,
     traits_of,
 )
 from grpo_plugins.core.aggregation import Aggregation
 from grpo_plugins.core.registry import Bound, Registry
 from grpo_plugins.errors import GrpoError, PluginError, raise_all, suggest
+
+IMPLIED_CAP = 2.0
+"""The cap of MDP-GRPO's code for several temperatures, and verl's for stale rows."""
 
 
 class DynamicSampling(BaseModel):
@@ -63,7 +67,8 @@ class Parts:
     advantage_shapers: list[Bound[ShaperTraits]]
     loss: Bound[LossTraits] | None
     kl: Bound[LossTraits] | None
-    corrections: list[Bound[TokenTraits]]
+    corrections: list[Bound[CorrectionTraits]]
+    recipe: RecipeOptions
 
     @property
     def samplers(self) -> list[Bound[Traits]]:
@@ -91,6 +96,7 @@ def bind_parts(config: MethodConfig, registry: Registry, host_names: Mapping[str
     """Look up every name and validate every option. Raises one error with all the faults."""
     problems: list[str] = []
     plugin_faults: list[PluginError] = []
+    recipe = RecipeOptions()
 
     def bind(key: str, kind: str, name: str) -> Bound | None:
         theirs = host_names.get(key, ())
@@ -106,9 +112,9 @@ def bind_parts(config: MethodConfig, registry: Registry, host_names: Mapping[str
         options = validate(plugin.options, config.options.get(name, {}), f"grpo.options.{name}", problems)
         if options is None:
             return None
-        values = option_values(options)
+        values = recipe.given[plugin.function] = option_values(options)
         try:
-            return Bound(name, plugin.function, values, traits_of(kind, plugin.function, values))
+            return Bound(name, plugin.function, values, traits_of(kind, plugin.function, values), recipe)
         except PluginError as error:
             problems.append(f"grpo.{key}: in the @declare of {name}, {error}")
             plugin_faults.append(error)
@@ -134,8 +140,9 @@ def bind_parts(config: MethodConfig, registry: Registry, host_names: Mapping[str
         loss=bind("loss", "loss", config.loss),
         kl=bind("kl", "loss", config.kl) if config.kl else None,
         corrections=bind_each("corrections", "correction"),
+        recipe=recipe,
     )
-    # Options of plugins that are not selected may stay, for sweeps, but must be right.
+    # Options of plugins that are not selected may stay, for sweeps and for plugins that call them, but must be right.
     for name in sorted(config.options.keys() - selected_names(config)):
         owners = [plugin for plugin in registry.all() if plugin.name == name]
         if not owners:
@@ -146,7 +153,8 @@ def bind_parts(config: MethodConfig, registry: Registry, host_names: Mapping[str
                 "or in reward.custom_reward_function.reward_kwargs."
             )
         elif len(owners) == 1:
-            validate(owners[0].options, config.options[name], f"grpo.options.{name}", problems)
+            options = validate(owners[0].options, config.options[name], f"grpo.options.{name}", problems)
+            recipe.given[owners[0].function] = option_values(options) if options else {}
     if plugin_faults:
         raise_all(problems, PluginError)
     raise_all(problems + _contradictions(config, parts))
@@ -158,11 +166,18 @@ def selected_names(config: MethodConfig) -> set[str]:
     return {name for name in names if name} | set(config.corrections)
 
 
-def weight_cap(config: MethodConfig, parts: Parts) -> float | None:
-    """The configured cap. Sampling at one temperature and scoring at another implies 2, as in MDP-GRPO's code."""
-    mismatch = any(part.traits.temperatures and not part.traits.own_temperature for part in parts.draw_samplers)
-    corrected = parts.declaring("reweights")
-    return config.rollout_weight_cap or (2.0 if mismatch and not corrected else None)
+def weight_cap(config: MethodConfig, parts: Parts, stale_rows: bool = False) -> float | None:
+    """The configured cap, or the one that rows from another policy imply if no plugin corrects for that.
+
+    `stale_rows` says that the host trains on rows from older weights, and does not correct them itself.
+    """
+    mismatch = _other_temperatures(parts) or (stale_rows and not parts.declaring("anchored"))
+    return config.rollout_weight_cap or (IMPLIED_CAP if mismatch and not parts.declaring("reweights") else None)
+
+
+def _other_temperatures(parts: Parts) -> bool:
+    """Whether rows are sampled at one temperature and scored at another."""
+    return any(part.traits.temperatures and not part.traits.own_temperature for part in parts.draw_samplers)
 
 
 def _contradictions(config: MethodConfig, parts: Parts) -> list[str]:
@@ -195,6 +210,12 @@ def _correction_problems(config: MethodConfig, parts: Parts) -> list[str]:
         weighting.append("grpo.rollout_weight_cap")
     if len(weighting) > 1:
         problems.append(f"{' and '.join(weighting)} would each divide by the sampler's probability. Keep one of them.")
+    if (strict := parts.declaring("needs_same_policy")) and (config.trainer != "sync" or _other_temperatures(parts)):
+        cause = "another temperature" if config.trainer == "sync" else f"older weights (grpo.trainer={config.trainer})"
+        problems.append(
+            f"{strict[0]} allows the sampler to differ only by rounding, so it would throw away most rows, which come "
+            f"from {cause}. Widen its bounds in grpo.options.{strict[0]}, or use grpo.rollout_weight_cap in its place."
+        )
     readers = parts.declaring("rollout_log_probs") + [part.name for part in parts.corrections]
     anchored = parts.declaring("anchored")
     if anchored and readers:

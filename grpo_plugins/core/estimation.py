@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_plugins.api.groups import Batch, Groups
+from grpo_plugins.api.groups import TIE_SPREAD, Batch, Groups
 from grpo_plugins.api.rows import blocks_by_size
 from grpo_plugins.core.plugin_state import storable
 from grpo_plugins.core.registry import Bound
-from grpo_plugins.errors import PluginError
+from grpo_plugins.errors import DataError, PluginError
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ def estimate(
     if episodes is not None:
         last = torch.zeros_like(episodes).scatter_reduce_(0, episodes[scored], stand_in[scored], "amax")
         stand_in = torch.where(scored, last[episodes], stand_in)
+        _refuse_lost_rewards(batch.rewards, scored, stand_in)
         batch.scored = scored & (stand_in == torch.arange(len(groups)))
 
     sampled = blocks = blocks_by_size(groups, batch.scored.nonzero().flatten())
@@ -85,6 +86,17 @@ def estimate(
     return Estimate(
         values[stand_in], scored & ~dropped, batch.muted[stand_in], groups, metrics, scored, columns, kept_state
     )
+
+
+def _refuse_lost_rewards(rewards: Tensor, scored: Tensor, last: Tensor) -> None:
+    """An episode's earlier rows may repeat the reward of its `last` row, or have 0. Any other would be dropped."""
+    lost = scored & (rewards != 0) & ((rewards - rewards[last]).abs() >= TIE_SPREAD)
+    if lost.any():
+        row = int(lost.nonzero()[0])
+        raise DataError(
+            f"Rows {row} and {int(last[row])} are one episode, but have the rewards {rewards[row]:g} and "
+            f"{rewards[last[row]]:g}, and an estimator sees only one. Give each of its rows the episode's total."
+        )
 
 
 def _checked(stage: Bound, result: object, rows: Tensor) -> Tensor:

@@ -30,6 +30,9 @@ from grpo_plugins.core.registry import Bound, Registry, installed
 from grpo_plugins.core.sampling import next_allocation, next_draws, preferred
 from grpo_plugins.errors import ConfigError, DataError, PluginError
 
+MASKED_SHARE = "correction_masked_share"
+"""The metric for the share of tokens that the corrections gave weight 0."""
+
 
 class Method:
     """Samplers, shapers, an estimator, a loss and an aggregation, with validated options.
@@ -104,7 +107,8 @@ class Method:
         for sampler in self.parts.choosers:
             if not positions:
                 break
-            history = {name: getattr(candidates, name)[positions] for name in ("tries", "right", "waited")}
+            per_prompt = ("tries", "right", "waited", "earlier_tries", "earlier_right")
+            history = {name: getattr(candidates, name)[positions] for name in per_prompt}
             declared = {name: candidates.column(name) for name in sampler.traits.columns}
             columns = {name: [column[n] for n in positions] for name, column in declared.items()}
             remaining = replace(candidates, columns=columns, **history)
@@ -258,6 +262,8 @@ class Method:
             weight = weight * _per_token(correction, tokens).detach()
         if isinstance(weight, Tensor):
             tokens.report("rollout_weight", weight)
+        if isinstance(weight, Tensor) and self.parts.corrections:
+            tokens.report(MASKED_SHARE, weight == 0)
         return weight
 
     def _own(self, kind: str, part: Bound | None) -> Bound:

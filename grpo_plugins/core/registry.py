@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from typing import Any, Generic, TypeVar
@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from grpo_plugins.api import hooks
 from grpo_plugins.api.options import options_model
+from grpo_plugins.api.recipe_options import RecipeOptions, in_force
 from grpo_plugins.api.record import StepNotGiven
 from grpo_plugins.api.traits import Traits
 from grpo_plugins.core.packages import BUILT_IN, clash, plugin_packages
@@ -50,13 +51,18 @@ class Bound(Generic[T]):
     function: hooks.Function
     options: Mapping[str, Any]
     traits: T
+    recipe: RecipeOptions | None = field(default=None, compare=False, repr=False)
+    """The options for the plugins that it calls."""
 
     def __call__(self, *args: Any) -> Any:
+        outer = in_force.set(self.recipe)
         try:
             return self.function(*args, **self.options)
         except StepNotGiven as error:
             error.plugin = self.name
             raise
+        finally:
+            in_force.reset(outer)
 
 
 class Registry:

@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import torch
 
@@ -19,6 +20,8 @@ class Rehearsal:
     """The columns that plugins `put`. None if the made-up rows did not suit one of them."""
     needs: list[str] = field(default_factory=list)
     """Which plugins read the step or keep a state, in words, for a host that can give neither."""
+    passed_on: dict[str, Any] = field(default_factory=dict)
+    """The recipe's options that reach a plugin through another one that calls it, by their dotted keys."""
 
 
 @lru_cache(maxsize=8)
@@ -54,4 +57,6 @@ def rehearse(method: Method) -> Rehearsal:
         except Exception:  # the made-up rows need not suit it
             continue
     found.needs += [f"{name} keeps a state" for name, state in method.state.items() if state]
+    for function, options in method.parts.recipe.taken.items():
+        found.passed_on |= {f"grpo.options.{function.__name__}.{name}": value for name, value in options.items()}
     return found

@@ -1,8 +1,9 @@
 from torch import Tensor
 
-from grpo_plugins import NonNegative, Tokens
+from grpo_plugins import NonNegative, Tokens, declare
 
 
+@declare()
 def off_policy_mask(tokens: Tokens, *, delta: NonNegative = 0.5) -> Tensor:
     """weight = 0 where A < 0 and the response's mean of log(pi_sampler / pi) is above delta, else 1.
 

@@ -24,7 +24,7 @@ def clipped_weight(
     """loss = -w A log pi, with the detached weight w = clip(ratio, 1 - clip_low, 1 + clip_high).
 
     The weight is clipped, not the update, so every token keeps a gradient. The paper has no lower bound, and does not
-    give its upper one; 1.2 is that of verl's example. ScaleRL takes the ratio `against` the sampler, and caps it at 5.
+    give its upper one; 1.2 is that of verl's example. ScaleRL takes the ratio `against` the sampler.
     CISPO: MiniMax, arXiv 2506.13585.
     """
     anchor = tokens.old_log_probs if against == "old" else tokens.rollout_log_probs

@@ -17,7 +17,7 @@ from grpo_plugins import Positive, Tokens, bounded_exp, declare
 def divergence_mask(
     tokens: Tokens,
     *,
-    delta: Positive = 0.2,
+    delta: Positive = 0.15,
     divergence: Literal["tv", "kl"] = "tv",
     against: Literal["old", "sampler"] = "sampler",
     cap: Positive | None = None,
@@ -26,7 +26,7 @@ def divergence_mask(
 
     mu is the sampler, or the old policy as in verl, which also caps w at 3. The distance is between two outcomes, this
     token or another: |pi - mu| for `tv`, or their KL, for which delta is about 0.05. Unlike a ratio's clip it does not
-    hold back unlikely tokens.
+    hold back unlikely tokens. The authors pair delta 0.15 with no cap, and 0.2 with a cap of 5.
     DPPO: Qi et al., arXiv 2602.04879.
     """
     log_pi, log_mu = tokens.log_probs.detach(), tokens.old_log_probs if against == "old" else tokens.rollout_log_probs

@@ -21,4 +21,5 @@ def entropy_on_ties(
     """
     entropy, sign = tokens.entropy.detach(), tokens.column("tie_sign")
     on_ties = (sign > 0) * entropy - (sign < 0) * (entropy.amax(1, keepdim=True) - entropy)
-    return ppo(tokens.with_advantages(tokens.advantages + alpha * on_ties), clip_low=clip_low, clip_high=clip_high)
+    shaped = tokens.with_advantages(tokens.advantages + alpha * on_ties)
+    return ppo(shaped, clip_low=clip_low, clip_high=clip_high, dual_clip=None)

@@ -1,9 +1,10 @@
 import torch
 from torch import Tensor
 
-from grpo_plugins import Groups, NonNegative, Number
+from grpo_plugins import Groups, NonNegative, Number, declare
 
 
+@declare()
 def group_length(groups: Groups, *, weight: NonNegative = 0.1, right_from: Number | None = None) -> Tensor:
     """r + weight b if right, else r + weight min(b, 0), with b = 1/2 - (L - shortest) / (longest - shortest).
 

@@ -4,9 +4,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from grpo_plugins import Count, Groups
+from grpo_plugins import Count, Groups, declare
 
 
+@declare()
 def max_variance(groups: Groups, *, keep: Annotated[Count, Field(ge=2)] = 8) -> Tensor:
     """Keeps the `keep` responses of each group whose rewards have the largest variance, and drops the rest.
 

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from grpo_plugins import Groups, Positive
+from grpo_plugins import Groups, Positive, declare
 
 
 def prospect_value(value: Tensor, beta: float, lambda_pos: float, lambda_neg: float) -> Tensor:
@@ -9,6 +9,7 @@ def prospect_value(value: Tensor, beta: float, lambda_pos: float, lambda_neg: fl
     return torch.where(value >= 0, lambda_pos * bounded, lambda_neg * bounded)
 
 
+@declare()
 def prospect(
     groups: Groups, *, beta: Positive = 0.8, lambda_pos: Positive = 1.25, lambda_neg: Positive = 2.0
 ) -> Tensor:

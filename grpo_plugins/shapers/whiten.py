@@ -3,9 +3,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from grpo_plugins import Groups, NonNegative
+from grpo_plugins import Groups, NonNegative, declare
 
 
+@declare()
 def whiten(groups: Groups, *, over: Literal["rows", "tokens"] = "rows", eps: NonNegative = 1e-6) -> Tensor:
     """(v - mean) / (std + eps), with the mean and the sample std of the whole batch.
 

@@ -22,7 +22,7 @@ __all__ = ["check_plugin"]
 SUITES: dict[type[traits.Traits], type[Suite]] = {
     traits.EstimatorTraits: EstimatorChecks,
     traits.LossTraits: LossChecks,
-    traits.TokenTraits: CorrectionChecks,
+    traits.CorrectionTraits: CorrectionChecks,
     traits.DrawTraits: SamplerChecks,
     traits.ChooserTraits: ChooserChecks,
     traits.AllocatorTraits: AllocatorChecks,

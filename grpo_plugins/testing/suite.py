@@ -134,7 +134,7 @@ class Suite:
     def _explain(self, error: Exception) -> str:
         if isinstance(error, Fault | GrpoError):
             return str(error)
-        code = getattr(self.part.function, "__code__", None)
+        code = getattr(inspect.unwrap(self.part.function), "__code__", None)
         frames = [f for f in traceback.extract_tb(error.__traceback__) if code and f.filename == code.co_filename]
         place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         return f"it raised {type(error).__name__}{place}: {error}"

@@ -27,14 +27,14 @@ grpo:
       lambda_pos: 1.25
       lambda_neg: 2.0
     pass_at_k: {k: 4}
-    decoupled: {rewards: [reward, acc], weights: null, eps: 1.0e-6}
+    decoupled: {rewards: [], weights: null, eps: 1.0e-6}
     ppo: {clip_low: 0.2, clip_high: 0.2, dual_clip: null}
     abc: {eps1: 0.2, eps2: 0.2, eps3: 0.2, eps4: 0.2}
     high_entropy: {share: 0.2, clip_low: 0.2, clip_high: 0.2, dual_clip: null}
     sequence_clip: {clip_low: 3.0e-4, clip_high: 4.0e-4}
     clipped_weight: {clip_low: null, clip_high: 0.2, against: old}
     soft_gate: {tau_pos: 1.0, tau_neg: 1.05}
-    divergence_mask: {delta: 0.2, divergence: tv, against: sampler, cap: null}
+    divergence_mask: {delta: 0.15, divergence: tv, against: sampler, cap: null}
     entropy_on_ties: {alpha: 0.1, clip_low: 0.2, clip_high: 0.2}
     k3: {beta: 0.04}
     kl_by_sign: {beta_pos: 0.01, beta_neg: 0.025}
@@ -43,13 +43,13 @@ grpo:
     sequence_band: {low: 0.999, high: 1.002, weighted: true}
     off_policy_mask: {delta: 0.5}
     retire_solved: {pass_rate: 0.9, rest: 4}
-    mopps: {factor: 8, target: 0.5, decay: 0.5, max_wait: 64}
+    mopps: {factor: 16, target: 0.5, decay: 1.0, max_wait: 128}
     multi_temperature: {temperatures: [0.1, 0.4, 0.7, 1.0], own_temperature: false}
     adaptive: {first_share: 0.5, min_size: 2, max_factor: 4.0, decay: 0.5}
     rephrase: {n: 3, anchor: true}
     group_length: {weight: 0.1, right_from: null}
     overlong: {max_length: null, buffer: null, factor: 1.0}
-    mark_ties: {right_above: 0.0}
+    mark_ties: {right_above: null}
     max_variance: {keep: 8}
     whiten: {over: rows, eps: 1.0e-6}
     prospect: {beta: 0.8, lambda_pos: 1.25, lambda_neg: 2.0}

@@ -96,6 +96,13 @@ def test_an_episode_with_several_outputs_is_one_sample():
     assert one_group([1, 1, 0, 1], episode_ids="aaba") == near([HALF, HALF, -HALF, HALF])
 
 
+def test_an_episodes_reward_that_the_estimator_would_not_see_is_refused():
+    assert one_group([0, 1, 0], episode_ids="aab") == near([HALF, HALF, -HALF])
+    for rewards in ([1, 0, 0], [0.5, 1, 0], [-1, 1, 0]):
+        with pytest.raises(DataError, match="Rows 0 and 1 are one episode"):
+            one_group(rewards, episode_ids="aab")
+
+
 def test_episode_ids_need_only_differ_within_a_group():
     advantages = GRPO.advantages([1, 0, 0, 0, 1], "aabbb", episode_ids=[0, 1, 0, 0, 1])
     assert advantages.tolist() == near([HALF, -HALF, -HALF, -HALF, HALF])

@@ -14,8 +14,11 @@ from grpo_plugins.testing import check_plugin
 
 calls = itertools.count()
 REWORDED = [{"role": "user", "content": "Six times seven?"}]
+NEEDED = {"decoupled": {"rewards": ["reward", "acc"]}}
 VARIANTS = [
-    ("estimator", "decoupled", {"rewards": ["acc"]}),
+    ("estimator", "decoupled", {"rewards": ["acc", "n_constraints"]}),
+    ("shaper", "mark_ties", {"right_above": 0.5}),
+    ("sampler", "mopps", {"decay": 0.5, "factor": 2}),
     ("loss", "clipped_weight", {"against": "sampler", "clip_low": 0.2}),
     ("loss", "divergence_mask", {"divergence": "kl", "delta": 0.05, "against": "old", "cap": 3}),
     ("shaper", "max_variance", {"keep": 3}),
@@ -215,7 +218,8 @@ WRONG = [
 
 @pytest.mark.parametrize(
     ("kind", "name", "options"),  # tests/rewards has the rewards, which need examples
-    [(p.kind, p.name, {}) for p in installed().all() if p.owner == BUILT_IN and p.kind != "reward"] + VARIANTS,
+    [(p.kind, p.name, NEEDED.get(p.name, {})) for p in installed().all() if p.owner == BUILT_IN and p.kind != "reward"]
+    + VARIANTS,
 )
 def test_every_built_in_conforms(kind, name, options):
     assert {"runs", "repeatable"} < set(check_plugin(kind, name, options=options))

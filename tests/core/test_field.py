@@ -39,6 +39,12 @@ def test_dppo_holds_back_a_large_move_in_probability_and_not_a_large_ratio():
     dppo, moved = Method.from_recipe("dppo"), {"probs": [0.9, 0.01, 0.3], "sampler": [0.6, 0.001, 0.6]}
     assert gradient(dppo, advantage=1, **moved) == pytest.approx([0, -10, -0.5])
     assert gradient(dppo, advantage=-1, **moved) == pytest.approx([1.5, 10, 0])
+    assert gradient(dppo, [0.54, 0.56], 1, sampler=[0.4, 0.4]) == pytest.approx([-1.35, 0])
+
+
+def test_dppo_sums_over_tokens():
+    dppo = Method.from_recipe("dppo", response_budget=10)
+    assert dppo.weights([1, 3]).tolist() == dppo.weights([9, 10]).tolist() == [0.05, 0.05]
 
 
 def test_deepseeks_kl_has_the_true_kls_expected_gradient():
@@ -95,6 +101,27 @@ def test_rl_zvp_spreads_a_tied_groups_signal_by_entropy():
         assert found == pytest.approx(wanted)
 
 
+@pytest.mark.parametrize(
+    ("reward", "columns", "right_above", "sign"),
+    [
+        (0.25, {"acc": [0, 0]}, None, -1),  # credit for the format alone
+        (1.5, {"acc": [False, False]}, None, -1),
+        (-0.2, {"acc": [1, 1]}, None, 1),  # right, less a penalty
+        (0.75, {}, None, -1),
+        (10, {}, None, 1),
+        (0.25, {"acc": [0, 0]}, 0, 1),
+    ],
+)
+def test_a_tied_group_is_reinforced_only_if_it_is_right(reward, columns, right_above, sign):
+    method = Method.from_config({"shapers": ["mark_ties"], "options": {"mark_ties": {"right_above": right_above}}})
+    assert method.estimate([reward] * 2, "aa", columns=columns).columns["tie_sign"].tolist() == [sign] * 2
+
+
+def test_rl_zvp_clips_higher():
+    method, given = Method.from_recipe("rl_zvp"), {"entropy": torch.ones(1, 2), "columns": {"tie_sign": [0]}}
+    assert gradient(method, [0.25, 0.26], 1, old=[0.2, 0.2], **given) == pytest.approx([-1.25, 0])
+
+
 def test_pods_keeps_the_subset_with_the_most_variance():
     method, rng = (
         Method.from_config({"shapers": ["max_variance"], "options": {"max_variance": {"keep": 3}}}),
@@ -111,6 +138,40 @@ def test_pods_keeps_the_subset_with_the_most_variance():
         assert found.advantages.sum() == pytest.approx(0, abs=1e-9)
 
 
+def gdpo(*parts, **changes):
+    block = Method.from_recipe("gdpo").config.model_dump() | {"options": {"decoupled": {"rewards": parts}}}
+    return Method.from_config(block | changes, response_budget=10)
+
+
+@pytest.mark.parametrize("parts", [(), ("acc",), ("acc", "acc"), ("acc", "style", "acc")])
+def test_gdpo_needs_two_distinct_parts(parts):
+    with pytest.raises(ConfigError, match="two or more parts of the reward, each once"):
+        gdpo(*parts).advantages([1, 0], "aa", columns={"acc": [1, 0], "style": [0, 1]})
+
+
+@pytest.mark.parametrize(
+    ("style", "its_z_scores"),
+    [
+        ([0, None, 1, 0], [-(3**-0.5), 0, 2 * 3**-0.5, -(3**-0.5)]),
+        ([math.nan, 5, 5, 5], [0] * 4),
+        ([None, None, None, 1], [0] * 4),
+        ([None] * 4, [0] * 4),
+    ],
+)
+def test_a_missing_part_of_gdpo_adds_nothing_and_leaves_the_baseline(style, its_z_scores):
+    method, right = gdpo("right", "style", advantage_shapers=[]), [1, 0, 1, 0]
+    found = method.advantages(right, "aaaa", columns={"right": right, "style": style})
+    wanted = [(value - 0.5) * 3**0.5 + z for value, z in zip(right, its_z_scores, strict=True)]
+    assert found.tolist() == pytest.approx(wanted, abs=1e-5)
+
+
+@pytest.mark.parametrize("parts", [("acc", "style"), ("reward", "style")])
+def test_a_length_penalty_counts_once_under_gdpo(parts):
+    method = gdpo(*parts, shapers=["overlong"], advantage_shapers=[])
+    found = method.advantages([1, 1], "aa", lengths=[2, 10], columns={"acc": [1, 1], "style": [0, 0]})
+    assert found.tolist() == pytest.approx([0.5**0.5, -(0.5**0.5)], abs=1e-5)
+
+
 def test_the_estimators_of_rloo_lite_ppo_gdpo_and_scale_rl():
     rewards, groups = [1, 0, 0, 1, 1], "aaabb"
     centred = torch.tensor([2 / 3, -1 / 3, -1 / 3, 0, 0], dtype=torch.float64)
@@ -119,7 +180,8 @@ def test_the_estimators_of_rloo_lite_ppo_gdpo_and_scale_rl():
             Method.from_recipe(recipe).advantages(rewards, groups), wanted * centred, atol=1e-5, rtol=0
         )
     # The two rewards cancel in the second group, and only one of them varies in the first.
-    found = Method.from_recipe("gdpo").advantages([9, 0, 1, 0, 1, 1], "aabbcc", columns={"acc": [1, 1, 0, 1, 0, 0]})
+    parts = {"style": [9, 0, 1, 0, 1, 1], "acc": [1, 1, 0, 1, 0, 0]}
+    found = gdpo("style", "acc").advantages([10, 1, 1, 1, 1, 1], "aabbcc", columns=parts)
     assert found[:4].tolist() == pytest.approx([2.5**0.5, -(2.5**0.5), 0, 0], abs=1e-4)
     assert found[4:].tolist() == [0, 0]  # exactly, so that they are skipped
 
@@ -151,8 +213,27 @@ def test_the_batch_is_full_even_when_every_prompt_is_retired():
     assert set(itertools.chain(*steps[6:])) == set(range(6))
 
 
+@pytest.mark.parametrize(("decay", "first"), [(1.0, 0), (0.5, 1)])
+def test_mopps_remembers_every_visit(decay, first):
+    """Over all visits prompt 0 is solved half the time, and over the last eight, prompt 1 is."""
+    options = {"mopps": {"decay": decay}}
+    chooser = PromptChooser(Method.from_config({"samplers": ["mopps"], "options": options}), PromptHistory(WIDTH))
+    for key, rates in enumerate([[0] * 8 + [100] * 8, [100] * 8 + [50] * 8]):
+        for right in rates:
+            chooser.record(key, [1] * right + [0] * (100 - right))
+    data = itertools.count()
+    assert chooser.choose(1, lambda: (key := next(data), {"key": key}), 2, step=1, seed=0) == [{"key": first}]
+
+
+def test_a_history_that_was_saved_before_the_sums_of_earlier_visits_is_kept():
+    saved = PromptHistory(17)
+    saved.write([5], torch.ones(1, 17))
+    saved.finish_step()
+    assert PromptHistory(WIDTH, *saved.entries()).read([5]).tolist() == [[1] * 17 + [0, 0]]
+
+
 @pytest.mark.parametrize("samplers", [["mopps"], ["retire_solved", "mopps"]])
 def test_mopps_prefers_prompts_that_split_and_loses_none(samplers):
-    late = Counter(itertools.chain(*list(visits(samplers, [0.5] * 8 + [0] * 12 + [1] * 12, steps=200))[100:]))
+    late = Counter(itertools.chain(*list(visits(samplers, [0.5] * 8 + [0] * 12 + [1] * 12, steps=300))[100:]))
     assert sum(late[key] for key in range(8)) > 0.8 * late.total()
     assert len(late) == 32

@@ -47,10 +47,13 @@ def line(model, tmp_path):
     """A whole command line for a recipe or a YAML text, on the given rows or on the rows of its case."""
 
     def build(recipe, rows=None, sizes=None):
+        case_name = recipe if "\n" not in recipe else str(tmp_path / "mine.yaml")
+        if recipe in host_case.CHANGES:
+            recipe = f"defaults: [{recipe}, _self_]\ngrpo: {host_case.CHANGES[recipe]}\n"
         if "\n" in recipe:
             (tmp_path / "mine.yaml").write_text(recipe)
             recipe = str(tmp_path / "mine.yaml")
-        data = rig.write_data(tmp_path, rig.case_data(host_case.case(recipe)) if rows is None else rows)
+        data = rig.write_data(tmp_path, rig.case_data(host_case.case(case_name)) if rows is None else rows)
         return [*flags.launch_flags(recipe, sizes=rig.SIZES | (sizes or {})), *model, *data]
 
     return build

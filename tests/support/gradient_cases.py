@@ -106,6 +106,7 @@ DPPO = "grpo.options.divergence_mask"
 LIKE_VERLS_DPPO = [
     "recipe=dppo",
     "grpo.estimator=zscore",
+    "grpo.aggregation=token-mean",
     f"{DPPO}.against=old",
     f"{DPPO}.cap=3",
     f"{DPPO}.delta=0.002",
@@ -137,9 +138,10 @@ ASYNCHRONOUS = {
     ),
 }
 FIELD_RECIPES = {
-    name: [f"recipe={name}"]
-    for name in ("gspo", "cispo", "sapo", "dppo", "gdpo", "rloo", "lite_ppo", "rl_zvp", "olmo3")
+    name: [f"recipe={name}"] for name in ("gspo", "cispo", "sapo", "dppo", "rloo", "lite_ppo", "olmo3")
 } | {
+    "gdpo": ["recipe=gdpo", "grpo.options.decoupled.rewards=[reward,acc]"],
+    "rl_zvp": ["recipe=rl_zvp", "grpo.updates_per_rollout=2"],
     "pods": ["recipe=pods", "grpo.options.max_variance.keep=2"],
     "scale_rl": ["recipe=scale_rl"],
     "deepseek_v32": ["recipe=deepseek_v32", "grpo.kl=weighted_k3"],
@@ -230,7 +232,9 @@ def shared_case(rig, recipe):
         for row in case.rows
     ]
     # Skipping would take the first mini-batch to be on-policy.
-    trainer = rig.learner(f"recipe={recipe}", f"grpo.kl={case.method.config.kl or 'null'}", "grpo.skip_dead_work=false")
+    flags = [f"grpo.{key}={value}" for key, value in host_case.CHANGES.get(recipe, {}).items()]
+    flags += [f"grpo.kl={case.method.config.kl or 'null'}", "grpo.skip_dead_work=false"]
+    trainer = rig.learner(f"recipe={recipe}", *flags)
     reference, workers = host_case.model("reference").state_dict(), rig.trainer.actor_rollout_wg.workers
     ray.get([worker.__ray_call__.remote(load_reference, reference) for worker in workers])
     rig.on_workers(start_recording)

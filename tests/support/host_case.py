@@ -21,6 +21,8 @@ ROOT = Path(__file__).parents[2]
 
 
 RECIPES = ("grpo", "dr_grpo", "dapo", "abc_grpo", "ta_grpo", "mdp_grpo", "rl_zvp", "deepseek_v32")
+CHANGES = {"rl_zvp": {"updates_per_rollout": 2}}
+"""To the `grpo` block of a recipe that takes more updates than the case has prompts."""
 GROUP_SIZE, PROMPTS, BUDGET = 4, 8, 12
 PAD, END, VOCABULARY = 0, 1, TINY["vocab_size"]
 TOLERANCE = 1e-5
@@ -93,7 +95,8 @@ class Case:
 @cache
 def case(recipe):
     """Groups 1, 2 and 3 are tied, so the second of four mini-batches is dead. Dynamic sampling leaves no ties."""
-    method, rng = Method.from_recipe(recipe, response_budget=BUDGET), random.Random(0)
+    config = Method.from_recipe(recipe).config.model_copy(update=CHANGES.get(recipe))
+    method, rng = Method(config, response_budget=BUDGET), random.Random(0)
     ties = {} if method.config.dynamic_sampling else {1: 0.25, 2: 0.0, 3: 1.0}
     old, reference = model("old"), model("reference")
     data, rows = [], []

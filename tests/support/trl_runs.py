@@ -85,7 +85,7 @@ def trained(trainer, **options):
 
 
 def changed(recipe, **keys):
-    return Method(Method.from_recipe(recipe).config.model_copy(update=keys))
+    return Method(Method.from_recipe(recipe).config.model_copy(update=host_case.CHANGES.get(recipe, {}) | keys))
 
 
 def until_mixed(prompt, draws):
@@ -99,7 +99,7 @@ def until_mixed(prompt, draws):
 def methods():
     """Name: (method, settings)."""
     in_rounds = Method.from_config({"samplers": ["until_mixed"]}, registry=registry_with(samplers=[until_mixed]))
-    return {recipe: (Method.from_recipe(recipe), {}) for recipe in RECIPES} | {
+    return {recipe: (changed(recipe), {}) for recipe in RECIPES} | {
         "ta_grpo": (Method.from_recipe("ta_grpo"), {"num_generations": 2}),
         "in_rounds": (in_rounds, {}),
         "two_passes": (changed("grpo", updates_per_rollout=2, aggregation="prompt-mean"), {"num_iterations": 2}),

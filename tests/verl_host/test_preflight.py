@@ -61,7 +61,8 @@ RUNS += [(f"papers={name}", machine) for name in members("papers") for machine i
 
 @pytest.mark.parametrize(("recipe", "machine"), RUNS)
 def test_every_recipe_passes_verls_own_validation(recipe, machine):
-    config = composed(f"+machine={machine}", f"+{recipe}", "++ray_kwargs.ray_init.address=auto", hydra=True)
+    needed = ["grpo.options.decoupled.rewards=[acc,format]"] if recipe == "recipe=gdpo" else []
+    config = composed(f"+machine={machine}", f"+{recipe}", *needed, "++ray_kwargs.ray_init.address=auto", hydra=True)
     method = checked_settings(config)
     validate_as_verl(config)
     assert config.actor_rollout_ref.actor.strategy == ("megatron" if machine == "megatron" else "fsdp2")

@@ -1,5 +1,6 @@
 """The metrics that every host logs in the same way."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from statistics import fmean
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from grpo_plugins.api.groups import TIE_SPREAD
 from grpo_plugins.api.tokens import Tokens
+from grpo_plugins.core.method import MASKED_SHARE
 from grpo_plugins.theory import pass_at_k
 
 BANDS = 5
@@ -35,12 +37,18 @@ def token_sums(tokens: Tokens) -> dict[str, Tensor]:
 
 def token_means(sums: Mapping[str, float], all_tokens: int, run_tokens: int) -> dict[str, float]:
     """A skipped row belongs in a mean only if its value is known to be 0. Other means are over the rows that ran."""
-    return {
+    means = {
         name.removeprefix(prefix): total / count
         for prefix, count in ((OVER_ALL_TOKENS, all_tokens), (OVER_RUN_TOKENS, run_tokens))
         for name, total in sums.items()
         if count and name.startswith(prefix)
     }
+    if (masked := means.get(MASKED_SHARE, 0)) > 0.5:
+        logging.getLogger(__name__).warning(
+            f"grpo.corrections gave weight 0 to {masked:.0%} of the tokens, so most of this batch taught nothing. "
+            "Widen their bounds in grpo.options, or use grpo.rollout_weight_cap in their place."
+        )
+    return means
 
 
 def solved(score: float) -> bool:

@@ -25,8 +25,10 @@ def _digest(media: Any) -> Any:
 
 class PromptHistory:
     def __init__(self, width: int, keys: np.ndarray | None = None, values: np.ndarray | None = None) -> None:
-        """`keys` and `values` are what `entries` gave."""
+        """`keys` and `values` are what `entries` gave. Those saved at a smaller width get zeros at the end."""
         self._width = width
+        if values is not None:
+            values = np.pad(values, [(0, 0), (0, width - values.shape[1])])
         self._known = {} if keys is None or values is None else dict(zip(keys.tolist(), values.tolist(), strict=True))
         self._this_step: dict[int, list[float]] = {}
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from grpo_plugins.api.draws import Prompt
+from grpo_plugins.api.traits import declared
 from grpo_plugins.core.method import Method
 from grpo_plugins.core.rehearsal import rehearse
 from grpo_plugins.errors import suggest
@@ -76,12 +77,22 @@ def rewording_problems(method: Method, prompts: Iterable[Prompt], source: str) -
 
 
 def clip_options(method: Method, *bounds: str) -> dict[str, Any]:
-    """The loss's options that set these bounds (`low`, `high` or `dual`), as keys of the recipe with their values."""
+    """The options that set these bounds (`low`, `high` or `dual`), as keys of the recipe with their values.
+
+    They are the loss's own, or if it has none, those that reach a loss which it calls.
+    """
     loss = method.parts.loss
     if loss is None:
         return {}
-    names = [name for name, bound in loss.traits.clip_bounds.items() if bound in bounds]
-    return {f"grpo.options.{loss.name}.{name}": loss.options[name] for name in names}
+    holders = {loss.function: loss.options}
+    if not loss.traits.clip_bounds and rehearse(method).passed_on:
+        holders = dict(method.parts.recipe.taken)
+    return {
+        f"grpo.options.{function.__name__}.{name}": options[name]
+        for function, options in holders.items()
+        for name, bound in declared(function, method.parts.recipe.given[function]).get("clip_bounds", {}).items()
+        if bound in bounds and name in options
+    }
 
 
 def clip_value(method: Method, *bounds: str) -> float | None:

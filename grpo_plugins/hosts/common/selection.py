@@ -13,9 +13,10 @@ from grpo_plugins.hosts.common.metrics import mean_reports, solved
 from grpo_plugins.hosts.common.outcomes import Columns, Row
 from grpo_plugins.hosts.common.prompt_history import PromptHistory
 
-# A prompt's history: the tries of each remembered group, the right ones of each, and the turns that it has waited.
+# A prompt's history: the tries of each remembered group, the right ones of each, the turns that it has waited, and
+# the tries and right ones of all earlier groups. Checkpoints hold this layout, so add to it only at the end.
 TRIES, RIGHT, WAITED = slice(0, VISITS), slice(VISITS, 2 * VISITS), 2 * VISITS
-WIDTH = WAITED + 1
+EARLIER_TRIES, EARLIER_RIGHT, WIDTH = WAITED + 1, WAITED + 2, WAITED + 3
 
 
 class PromptChooser:
@@ -42,8 +43,9 @@ class PromptChooser:
     def _ask(self, offered: list[tuple[int, Row]], wanted: int, step: int, seed: int) -> set[int]:
         keys, rows = zip(*offered, strict=True)
         history = self._history.read(keys)
-        columns = Columns([], rows)
-        candidates = Candidates(wanted, history[:, TRIES], history[:, RIGHT], history[:, WAITED], seed, columns)
+        latest = history[:, TRIES], history[:, RIGHT], history[:, WAITED]
+        earlier = history[:, EARLIER_TRIES], history[:, EARLIER_RIGHT]
+        candidates = Candidates(wanted, *latest, seed, Columns([], rows), *earlier)
         picked = self._method.choose(candidates, step)
         self._reports.append(candidates.reports)
         history[:, WAITED] += 1
@@ -56,7 +58,9 @@ class PromptChooser:
         if not accuracies:
             return
         history = self._history.read([key])[0]
-        for part, newest in ((TRIES, len(accuracies)), (RIGHT, sum(map(solved, accuracies)))):
+        right = sum(map(solved, accuracies))
+        for part, earlier, newest in ((TRIES, EARLIER_TRIES, len(accuracies)), (RIGHT, EARLIER_RIGHT, right)):
+            history[earlier] += history[part][-1]
             history[part] = torch.cat([torch.tensor([newest]), history[part][:-1]])
         history[WAITED] = 0
         self._history.write([key], history[None])

@@ -112,15 +112,13 @@ class Learner(GRPOTrainer):
         with self.accelerator.autocast():
             output = batch.score(model)
         old = output.log_probs.detach() if batch.old_log_probs is None else batch.old_log_probs
-        # vLLM gives NaN for a token that it could not score, which then goes uncorrected.
-        sampler = torch.where(batch.rollout_log_probs.isnan(), old, batch.rollout_log_probs)
         tokens = Tokens(
             output.log_probs,
             old,
             batch.advantages,
             batch.mask,
             batch.ref_log_probs,
-            sampler,
+            batch.rollout_log_probs,
             output.entropy,
             batch.columns,
             self._rollout_number,

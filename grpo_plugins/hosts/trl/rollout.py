@@ -10,6 +10,7 @@ import torch
 
 from grpo_plugins.api.draws import Draw, Prompt
 from grpo_plugins.api.rows import as_numbers
+from grpo_plugins.api.tokens import usable_log_probs
 from grpo_plugins.hosts.common.outcomes import Columns, Row, tied_at
 from grpo_plugins.hosts.common.rollout_plan import ScoredRows
 
@@ -64,4 +65,5 @@ class Rollout:
             wordings=torch.tensor([response.draw.wording for response in responses]),
         )
         self.sequence_lengths = self.rows.lengths + torch.tensor([len(response.prompt_ids) for response in responses])
-        self.sampled_entropy = -float(np.nanmean(np.concatenate([response.log_probs for response in responses])))
+        sampled = torch.from_numpy(np.concatenate([response.log_probs for response in responses]))
+        self.sampled_entropy = -sampled[usable_log_probs(sampled)].mean().item()

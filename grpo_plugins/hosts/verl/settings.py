@@ -6,6 +6,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY, POLICY_LOSS_REGISTRY
 
+from grpo_plugins.core.config import weight_cap
 from grpo_plugins.core.method import Method
 
 ACTOR = "actor_rollout_ref.actor"
@@ -17,8 +18,6 @@ MANAGER = "grpo_plugins.hosts.verl.rollout.manager.SamplingManager"
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 CUT_PARTS = {"left": "start", "right": "end", "middle": "middle"}
 """What each value of data.truncation cuts out of a long prompt. Under any other, verl raises an error."""
-STALE_ROW_CAP = 2.0
-"""An asynchronous trainer's rows come from older weights, so they get this cap unless something else corrects them."""
 REGISTRIES: dict[str, dict[str, Any]] = {"estimator": ADV_ESTIMATOR_REGISTRY, "loss": POLICY_LOSS_REGISTRY}
 
 
@@ -33,10 +32,10 @@ def verl_names() -> dict[str, set[str]]:
 def method_of(config: DictConfig) -> Method:
     budget = config.actor_rollout_ref.rollout.response_length
     method = Method.from_config(config.grpo, response_budget=budget, host_names=verl_names())
-    corrected = method.rollout_weight_cap or method.declares("reweights") or uses_verl_correction(config)
-    if method.config.trainer == "sync" or corrected or method.declares("anchored"):
+    stale_rows = method.config.trainer != "sync" and not uses_verl_correction(config)
+    if (cap := weight_cap(method.config, method.parts, stale_rows)) == method.rollout_weight_cap:
         return method
-    capped = method.config.model_copy(update={"rollout_weight_cap": STALE_ROW_CAP})
+    capped = method.config.model_copy(update={"rollout_weight_cap": cap})
     return Method(capped, response_budget=budget, host_names=verl_names())
 
 

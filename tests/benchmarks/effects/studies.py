@@ -57,7 +57,9 @@ def tied(start, run):
 
 def over_epochs(prompts, group, *samplers):
     """`adaptive_grpo` with one update a step and these samplers, on so few problems that each comes back."""
-    return Arm("adaptive_grpo", prompts, group, STEPS, {"samplers": [*samplers], "updates_per_rollout": 1}, problems=64)
+    countdown = {"mopps": {"factor": 8, "decay": 0.5, "max_wait": 64}}  # the authors' settings for a puzzle
+    method = {"samplers": [*samplers], "updates_per_rollout": 1, "options": countdown}
+    return Arm("adaptive_grpo", prompts, group, STEPS, method, problems=64)
 
 
 def long_run(loss, dtype):

@@ -13,7 +13,7 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.metric import AggregationType, Metric
 
-from grpo_plugins.api.tokens import Tokens
+from grpo_plugins.api.tokens import Tokens, usable_log_probs
 from grpo_plugins.core.method import Method, weighted_sum
 from grpo_plugins.hosts.common.metrics import token_sums
 from grpo_plugins.hosts.verl.learner.layout import COLUMN, TOKEN_FIELDS
@@ -51,7 +51,7 @@ class MethodLoss:
         old = padded["old_log_probs"] if update.old_pass_ran else padded.get("old_log_probs", log_probs)
         tokens = Tokens(
             log_probs,
-            torch.where(old == NOT_SCORED, log_probs, old),
+            torch.where(usable_log_probs(old), old, log_probs),  # neither NOT_SCORED nor a fault of the sampler's
             padded["advantages"],
             padded["response_mask"],
             padded.get("ref_log_prob"),
