@@ -10,22 +10,22 @@ define layer
 	echo "import site; site.addsitedir('$$($(2)/bin/python $(SITE_PACKAGES))')" > "$$($(1)/bin/python $(SITE_PACKAGES))/base.pth"
 endef
 
-.PHONY: demo test test-runs test-verl test-fast lint
+.PHONY: demo test test-runs test-verl test-fast lint bubblewrap
 
 demo: .venv/installed
 	$(BIN)/grpo-plugins train abc_grpo
 
 # Two at a time, the longest first.
-test: lint
+test: lint bubblewrap
 	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --output-sync test-engines test-verl test-runs test-trl test-openrlhf
 
-test-runs: .venv/installed
+test-runs: .venv/installed bubblewrap
 	$(BIN)/pytest tests/verl_host/runs
 
-test-verl: .venv/installed
+test-verl: .venv/installed bubblewrap
 	$(BIN)/pytest --ignore tests/verl_host/runs
 
-test-fast: .venv/installed
+test-fast: .venv/installed bubblewrap
 	$(BIN)/pytest -m "not slow"
 
 include make/*.mk
@@ -34,6 +34,11 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The code reward's sandbox. As root this installs it, and otherwise it says how.
+bubblewrap:
+	@command -v bwrap >/dev/null || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq bubblewrap; } \
+		|| { echo "The tests need bubblewrap. Run: sudo apt-get install bubblewrap" >&2; exit 1; }
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -8,21 +8,34 @@ import subprocess
 import sys
 import sysconfig
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from grpo_plugins.errors import ConfigError
 from grpo_plugins.rewards.programs.inside import supervisor
-from grpo_plugins.rewards.programs.unit_tests import UnitTest, read_tests
+from grpo_plugins.rewards.programs.inside.processes import MOST_SLOWDOWN
+from grpo_plugins.rewards.programs.unit_tests import Assertion, Pair, UnitTest, read_tests
 
 _LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")
 _ENVIRONMENT = {"PYTHONPATH": "/packages", "PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"}
 _SCRATCH_BYTES = 64 << 20
 _START_SECONDS = 60
+_REFUSAL = "The code reward cannot isolate responses on this machine, and runs none without."
+_TRIAL = """
+import decimal, os
+def half(n):
+    return decimal.Decimal(n) / 2
+def can_fork():
+    try:
+        return os.fork() or os._exit(0)
+    except OSError:
+        return False
+"""
 # A trainer has about eight processes that score on each node.
 _PLACES = threading.BoundedSemaphore(max(2, (os.cpu_count() or 1) // 4))
 
@@ -40,48 +53,74 @@ class SandboxFailed(RuntimeError):
 
 @cache
 def require_isolation(limits: Limits) -> None:
-    """Raises ConfigError unless a right program passes in the sandbox, on this machine and under these limits."""
-    source, tests = "import decimal\ndef double(n): return 2 * n", read_tests(["assert double(2) == 4"])
+    """Raises ConfigError unless a right program passes in the sandbox, and a limit on processes holds there."""
+    tests = read_tests(["assert half(1) == 0.5", "assert not can_fork()"])
     try:
-        [verdict] = run_tests(source, tests, limits._replace(time_limit=_START_SECONDS))
+        works, is_limited = run_tests(_TRIAL, tests, limits._replace(time_limit=_START_SECONDS, processes=1))
     except SandboxFailed as error:
-        raise ConfigError(
-            f"The code reward cannot isolate responses on this machine, and runs none without. {error} "
-            "It needs Linux namespaces: in a container, run with --privileged."
-        ) from None
-    if verdict != supervisor.PASSED:
+        raise ConfigError(f"{_REFUSAL} {error} It needs Linux namespaces: give a container --privileged.") from None
+    if works != supervisor.PASSED:
         raise ConfigError(
             f"A right program fails in the code reward's sandbox. Raise memory_mb={limits.memory_mb}, and see that "
             f"every user may read {sysconfig.get_path('stdlib')}."
         )
+    if is_limited != supervisor.PASSED:
+        raise ConfigError(f"{_REFUSAL} The kernel does not limit this user's processes.")
 
 
 def run_tests(source: str, tests: Sequence[UnitTest], limits: Limits) -> list[str]:
-    """Each test's verdict."""
-    user = 2**30 + secrets.randbelow(2**30) if _is_root() else None  # its own, so that only its processes count
-    with _PLACES, TemporaryFile() as hidden:
-        places = [
-            {"input": test.input, "offset": hidden.tell(), "length": hidden.write(json.dumps(test.secret).encode())}
-            for test in tests
-        ]
+    """The verdicts, with those on the assertions first."""
+    assertions = [test for test in tests if isinstance(test, Assertion)]
+    pairs = [test for test in tests if isinstance(test, Pair)]
+    with _PLACES, TemporaryFile() as hidden, TemporaryFile() as job:
+        # The program may come to see all of this. So it has no expected output, and only each assertion's place.
+        settings = {
+            "source": source,
+            "inputs": [pair.input for pair in pairs],
+            "assertions": [(hidden.tell(), hidden.write(json.dumps(test._asdict()).encode())) for test in assertions],
+            "assertions_file": hidden.fileno(),
+            "user": 2**30 + secrets.randbelow(2**30) if _is_root() else None,  # its own, so only its processes count
+        }
+        job.write(json.dumps(settings | limits._asdict()).encode())
+        job.seek(0)
         hidden.flush()
-        job = {"source": source, "tests": places, "secrets": hidden.fileno(), "user": user, **limits._asdict()}
+        seconds = _START_SECONDS + len(tests) * MOST_SLOWDOWN * limits.time_limit
+        with _sandbox(limits.packages, job, hidden, seconds) as lines:
+            if (first := lines.readline()).strip() != supervisor.READY:
+                raise SandboxFailed(f"bubblewrap said: {(first + lines.read(2000)).strip()[-300:]!r}.")
+            return [_verdict(test, lines.readline()) for test in (*assertions, *pairs)]
+
+
+def _verdict(test: UnitTest, line: str) -> str:
+    outcome, _, printed = line.strip().partition(" ")
+    if outcome == supervisor.PRINTED and isinstance(test, Pair) and line.endswith("\n"):
+        outcome = supervisor.PASSED if test.is_met_by(bytes.fromhex(printed).decode(errors="replace")) else ""
+    # If the sandbox broke off, the program may be the cause, and must not escape a low score that way.
+    return outcome if outcome in (supervisor.PASSED, supervisor.TIMED_OUT) else supervisor.FAILED
+
+
+@contextmanager
+def _sandbox(packages: tuple[str, ...], job: IO[bytes], assertions: IO[bytes], seconds: float) -> Iterator[IO[str]]:
+    """The supervisor's output. It keeps its own time limits; `seconds` is for when it cannot."""
+    with subprocess.Popen(
+        _command(packages),
+        stdin=job,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=[assertions.fileno()],
+        env=_ENVIRONMENT,
+        encoding="utf-8",
+        errors="replace",
+    ) as process:
+        assert process.stdout
+        timer = threading.Timer(seconds, process.kill)
+        timer.start()
         try:
-            ended: subprocess.CompletedProcess | subprocess.TimeoutExpired = subprocess.run(
-                _command(limits.packages),
-                input=json.dumps(job).encode(),
-                capture_output=True,
-                pass_fds=[hidden.fileno()],
-                env=_ENVIRONMENT,
-                timeout=_START_SECONDS + len(tests) * supervisor.MOST_SLOWDOWN * limits.time_limit,
-            )
-        except subprocess.TimeoutExpired as error:
-            ended = error
-    words = (ended.stdout or b"").decode().split()
-    if words[:1] != [supervisor.READY]:
-        raise SandboxFailed(f"bubblewrap said: {(ended.stderr or b'').decode(errors='replace').strip()[-300:]!r}.")
-    # If the sandbox broke later, the program may be the cause, and must not escape a low score that way.
-    return words[1:] + [supervisor.FAILED] * (len(tests) + 1 - len(words))
+            yield process.stdout
+            process.wait()
+        finally:
+            timer.cancel()
+            process.kill()
 
 
 @cache
@@ -101,7 +140,7 @@ def _command(packages: tuple[str, ...]) -> list[str]:
     python = os.path.realpath(sys.executable)
     command = [bwrap, "--die-with-parent", "--new-session", "--as-pid-1", "--cap-drop", "ALL"]
     command += [f"--unshare-{name}" for name in ("pid", "net", "ipc", "uts", "cgroup-try")]
-    if _is_root():  # The supervisor gives these up as it becomes an ordinary user.
+    if _is_root():  # For the supervisor alone, which starts the others as ordinary users.
         command += [word for name in ("SETUID", "SETGID", "KILL") for word in ("--cap-add", f"CAP_{name}")]
     else:
         command.append("--unshare-user")

@@ -3,10 +3,12 @@
 import ast
 import builtins
 import json
+import math
 import symtable
 import sys
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from grpo_plugins.errors import DataError
@@ -14,11 +16,37 @@ from grpo_plugins.errors import DataError
 _MODULES = {name: name for name in sys.stdlib_module_names} | {"numpy": "numpy", "np": "numpy"}
 
 
-class UnitTest(NamedTuple):
-    input: str | None
-    """The program's standard input. An assertion has None."""
-    secret: Mapping[str, Any]
-    """What only the checker may see."""
+class Assertion(NamedTuple):
+    code: str
+    wanted: list[str]
+    """The names that the program must supply."""
+    modules: dict[str, str]
+    """The modules that it uses without importing them, by the names that it uses."""
+
+
+class Pair(NamedTuple):
+    input: str
+    output: str
+
+    def is_met_by(self, printed: str) -> bool:
+        """Whether the lines have the same words. Empty lines do not count, and a decimal may be off by a millionth."""
+        lines = (filter(None, map(str.split, text.splitlines())) for text in (printed, self.output))
+        return all(
+            len(ours) == len(theirs) and all(map(_same_word, ours, theirs))
+            for ours, theirs in zip_longest(*lines, fillvalue=())
+        )
+
+
+UnitTest = Assertion | Pair
+
+
+def _same_word(printed: str, expected: str) -> bool:
+    try:
+        return printed == expected or (
+            "." in expected and math.isclose(float(printed), float(expected), rel_tol=1e-6, abs_tol=1e-6)
+        )
+    except ValueError:
+        return False
 
 
 def read_tests(tests: Any) -> list[UnitTest]:
@@ -35,14 +63,14 @@ def read_tests(tests: Any) -> list[UnitTest]:
     return [_assertion(test) if isinstance(test, str) else _pair(test) for test in listed]
 
 
-def _pair(test: Any) -> UnitTest:
+def _pair(test: Any) -> Pair:
     if not isinstance(test, Mapping) or not all(isinstance(test.get(key), str) for key in ("input", "output")):
         raise DataError(f"A test must be an assertion, or have an input and an output as text, not {test!r:.200}.")
-    return UnitTest(test["input"], {"output": test["output"]})
+    return Pair(test["input"], test["output"])
 
 
 @lru_cache(maxsize=1024)  # a group's responses share their tests
-def _assertion(code: str) -> UnitTest:
+def _assertion(code: str) -> Assertion:
     try:
         tree, table = ast.parse(code), symtable.symtable(code, "test", "exec")
     except (SyntaxError, ValueError, RecursionError) as error:
@@ -56,7 +84,7 @@ def _assertion(code: str) -> UnitTest:
     # A program that could replace `abs` or `math` could pass `abs(f(1) - 2) < 0.1`. So it supplies a built-in's name
     # only where nothing else is asked of it, as in `assert sum(10, 15) == 6`.
     wanted = undefined - modules.keys() - vars(builtins).keys() or undefined - modules.keys()
-    return UnitTest(None, {"code": code, "wanted": sorted(wanted), "modules": modules})
+    return Assertion(code, sorted(wanted), modules)
 
 
 def _run_nodes(tree: ast.Module) -> Iterator[ast.AST]:
