@@ -125,11 +125,11 @@ class MathReader(TaskReader):
         return Example([*earlier, Message("user", content)], problem, question, answer)
 
     def _answer(self, row: Row) -> str:
-        in_parts = any(str(cell).lower() == "true" for cell in row.cells("in parts").values())
+        in_parts = "true" in [str(cell).lower() for cell in row.cells("in parts").values()]
         read = partial(row.read, "answer", partial(reference_answer, in_parts=in_parts), "Choose with --answer-column")
         column, cell = next(iter(row.cells("letter").items()), ("", ""))
-        letter, answers = as_letters(cell), row.cells("answer")
-        if letter and set(answers) <= {column}:
+        letter = as_letters(cell) if column else ""
+        if letter and set(row.cells("answer")) <= {column}:
             return letter
         # Beside an answer, a `label` may be anything else.
         if letter and plain_name(column) == "choice_answer":

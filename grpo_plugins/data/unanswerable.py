@@ -15,6 +15,8 @@ _PICTURE = re.compile(
     r"|/[\w-]+\.(?:png|jpe?g|gif|svg)\b",
     re.IGNORECASE,
 )
+# Most questions have none of these, and a plain search is many times quicker than the pattern.
+_SIGNS = ("\\includegraphics", "![", "img", ".png", ".jp", ".gif", ".svg")
 # An operator at the end, unlike the signs of 0^+, Na+ and C++; or a fraction with one part.
 _CUT_OFF = re.compile(
     r"(?:(?:[\d}) ]|[\d +-][a-z])[-+=/]|[\w})][=^_]|\w ?\\(?:times|cdot|div)|\\(?:[dt]?frac(?:\{[^{}]*\})?|sqrt))\Z"
@@ -24,7 +26,7 @@ _CUT_OFF = re.compile(
 def refuse_picture(question: str, cells: dict[str, Any]) -> None:
     """`cells` are the row's picture columns."""
     places = [f"in the column {column!r}" for column, cell in cells.items() if _is_picture(cell)]
-    if found := _PICTURE.search(question):
+    if any(map(question.lower().__contains__, _SIGNS)) and (found := _PICTURE.search(question)):
         places.append(f"at {question[found.start() : found.start() + 40]!r}")
     if places:
         raise DataError(

@@ -112,7 +112,7 @@ def _suits(row: dict[str, Any], task: Task) -> bool:
     truth = (row.get("reward_model") or {}).get("ground_truth")
     if task == Task.constraints:
         return isinstance(truth, str) and "instruction_id_list" in truth
-    return isinstance(truth, str) and not other_format_asked(row.get("prompt"))
+    return isinstance(truth, str | None) and not other_format_asked(row.get("prompt"))
 
 
 def _prepared(path: Path, held: Task, task: Task | None, notes: list[str]) -> Rows:
@@ -132,7 +132,7 @@ def _prepared(path: Path, held: Task, task: Task | None, notes: list[str]) -> Ro
 def _answerable(rows: Rows, path: Path, notes: list[str]) -> Rows:
     kept, flawed = [], Tally("Unusable rows, left out")
     for number, row in enumerate(rows, 1):
-        if flaw := reference_flaw(row["reward_model"]["ground_truth"]):
+        if flaw := reference_flaw((row.get("reward_model") or {}).get("ground_truth")):
             flawed.add(f"row {number}: {flaw}")
         else:
             kept.append(row)

@@ -82,6 +82,8 @@ def test_a_row_that_no_response_could_get_right_is_left_out_and_named(write):
     cut_off = verl_row("D", "b") | {"reward_model": {"ground_truth": "3x^{2}-"}}
     table, notes = read_problems([raw, write("b.parquet", verl_row("C", "b"), cut_off)], Task.math)
     assert [content[0] for _, _, content in seen(table)] == ["A", "C"]
+    missing = verl_row("F", "c") | {"reward_model": {"ground_truth": None}}
+    assert seen(read_problems([write("c.parquet", verl_row("E", "c"), missing)], Task.math)[0]) == [("c", "c", "E")]
     assert f"{raw}: Unusable rows, left out: 1" in notes
     assert "  line 2: the answer is missing." in notes
     assert "  row 2: The reference answer '3x^{2}-' is cut off." in notes
