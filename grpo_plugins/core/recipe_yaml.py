@@ -7,7 +7,7 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from grpo_plugins.core.references import MAX_WORK, text_work
+from grpo_plugins.core.references import MAX_WORK, check_references, text_work
 from grpo_plugins.errors import ConfigError
 
 MAX_BYTES = 2**20
@@ -27,7 +27,10 @@ def read_yaml(path: Path) -> DictConfig:
         _check_size(root)
         content = OmegaConf.load(io.BytesIO(text))
         assert isinstance(content, DictConfig)
+        check_references(content)
         defaults = content.get("defaults") or ListConfig([])
+        if isinstance(defaults, ListConfig):
+            OmegaConf.to_container(defaults, resolve=True)  # A reference in it that leads nowhere is reported here.
     except RecursionError:
         raise ConfigError(f"Cannot read {path}: it nests more than {MAX_DEPTH} levels deep.") from None
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:

@@ -1,6 +1,7 @@
 """Gathers the problems of several prepared or raw files into the one file that verl generates from."""
 
 import glob
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -189,8 +190,9 @@ def overlap_notes(problems: pa.Table, train_files: str | Sequence[str], prompt_k
     def trained_on() -> Iterator[Problem]:
         columns = [Column((prompt_key,)), Column(("reward_model",), required=False)]
         for name in [train_files] if isinstance(train_files, str) else train_files:
-            path = Path(name).expanduser()
-            for file in [path] if path.is_file() else map(Path, glob.glob(str(path), recursive=True) or [path]):
+            path = os.path.expanduser(name)
+            files = [] if os.path.isfile(path) else glob.glob(path, recursive=True)
+            for file in map(Path, files or [path]):
                 try:
                     yield from (Problem.of(row, file, prompt_key) for _, row in read_file(file, columns, narrow=True))
                 except DataError as error:

@@ -54,6 +54,8 @@ def load(tmp_path):
         pytest.param("#" * 2**21, "1 MiB", id="large"),
         ("grpo: {loss: '${grpo.kl}', kl: '${grpo.loss}'}", "circle, grpo.loss -> grpo.kl -> grpo.loss"),
         ("grpo: {loss: abc}\ndata: {train_files: '${.val_files}', val_files: ['${data}']}", "circle"),
+        ("a: ${a}\ndefaults: ['${a}']", "circle"),
+        ("defaults: [grpo, {task: '${nowhere}'}]", "nowhere"),
         ("defaults: [grpo]\ngrpo: {estimator: '${algorithm.adv_estimator}'}", "circle"),
         pytest.param(references(15, "'${@}${@}${@}'"), "more than 5,000", id="references that multiply"),
         pytest.param(references(9, "['${@}', '${@}', '${@}']"), "more than 5,000", id="lists that multiply"),

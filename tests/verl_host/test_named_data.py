@@ -16,7 +16,8 @@ from grpo_plugins.hosts.verl.checks.agent_loops import agent_loop_problems
 from grpo_plugins.hosts.verl.checks.data_files import find_splits
 from grpo_plugins.hosts.verl.launch import prepare_launch
 
-AGENT = "actor_rollout_ref.rollout.agent"
+ROLLOUT = "actor_rollout_ref.rollout"
+AGENT = f"{ROLLOUT}.agent"
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +73,20 @@ def test_answers_that_no_response_could_match_are_counted(check, prepared):
 def test_a_misspelled_agent_loop_is_refused(check, setup):
     with pytest.raises(GrpoError, match=r"no agent loop 'tool_agnet'\. Did you mean tool_agent"):
         check(*setup[1:], f"{AGENT}.default_agent_loop=tool_agnet")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("format=hemres", "Did you mean hermes"),
+        ("format=hermes_v2", None),
+        ("tool_config_path=tols.yaml", "there is no file tols.yaml"),
+    ],
+)
+def test_the_tool_loop_needs_its_format_and_its_tools(setting, message):
+    config = configured(f"+recipe=grpo {AGENT}.default_agent_loop=tool_agent {ROLLOUT}.multi_turn.{setting}")
+    problems = list(agent_loop_problems(config, [], True))
+    assert [message in problem for problem in problems] == ([True] if message else [])
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,15 @@
-"""Agent loops that verl will not find. It looks a name up only when it generates the first response."""
+"""Agent loops, tools and tool formats that verl will not find. It looks for them only after Ray has started."""
 
-from collections.abc import Iterator
+import difflib
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from verl.experimental.agent_loop.agent_loop import _agent_loop_registry
+from verl.experimental.agent_loop.tool_parser import ToolParser
 from verl.utils.import_utils import resolve_config_path
 
 from grpo_plugins.errors import suggest
@@ -14,6 +18,8 @@ from grpo_plugins.hosts.verl.settings import ROLLOUT, get
 
 _DEFAULT = f"{ROLLOUT}.agent.default_agent_loop"
 _LIST = f"{ROLLOUT}.agent.agent_loop_config_path"
+_TOOL_FILES = (f"{ROLLOUT}.multi_turn.tool_config_path", f"{ROLLOUT}.multi_turn.function_tool_path")
+_FORMAT = f"{ROLLOUT}.multi_turn.format"
 # Each names code of the user's that verl imports in its workers, where it may register more loops.
 _MAY_REGISTER = (
     f"{ROLLOUT}.agent.agent_loop_manager_class",
@@ -24,14 +30,16 @@ _MAY_REGISTER = (
 
 def agent_loop_problems(config: DictConfig, splits: list[Split], must_be_here: bool) -> Iterator[str]:
     """Call it after loading the model's files, which imports `external_lib` and so registers its loops."""
+    missing = [key for key in (_LIST, *_TOOL_FILES) if get(config, key) and not _exists(get(config, key))]
+    if must_be_here:
+        yield from (f"{key}: there is no file {get(config, key)}." for key in missing)
+    if _LIST in missing:
+        return
     known = set(_agent_loop_registry)
     if path := get(config, _LIST):
         try:
-            known |= {loop["name"] for loop in OmegaConf.load(resolve_config_path(path))}  # type: ignore[call-overload,index]
-        except OSError:
-            if must_be_here:
-                yield f"{_LIST}: there is no file {path}."
-            return
+            loops: Any = OmegaConf.load(resolve_config_path(path))
+            known |= {loop["name"] for loop in loops}
         except (TypeError, ValueError, yaml.YAMLError, OmegaConfBaseException):
             yield f"{_LIST}: {path} must be a YAML list of loops, such as `- {{name: mine, _target_: my.Loop}}`."
             return
@@ -45,3 +53,18 @@ def agent_loop_problems(config: DictConfig, splits: list[Split], must_be_here: b
     for name, place in places.items():
         if name not in known:
             yield f"{place}: there is no agent loop {name!r}. {suggest(str(name), known)} List your own in {_LIST}."
+    # The modules of the user's tools and loops may register a format, so only a near miss is sure to be a mistake.
+    name, formats = get(config, _FORMAT), ToolParser._registry
+    if "tool_agent" in places and name not in formats and _is_misspelled(name, formats):
+        yield f"{_FORMAT}: there is no tool format {name!r}. {suggest(name, formats)}"
+
+
+def _is_misspelled(name: str, known: Iterable[str]) -> bool:
+    return any(other not in name for other in difflib.get_close_matches(name.lower(), known, cutoff=0.8))
+
+
+def _exists(path: str) -> bool:
+    try:
+        return os.path.isfile(resolve_config_path(path))
+    except FileNotFoundError:
+        return False
