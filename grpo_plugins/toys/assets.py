@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import tempfile
 from importlib import import_module
 from pathlib import Path
@@ -10,6 +11,7 @@ from grpo_plugins.errors import ConfigError, suggest
 from grpo_plugins.toys.task import Problem
 
 MODULES = {"toy_math": "arithmetic", "toy_constraints": "instructions", "toy_sorting": "sorting"}
+_CACHED = re.compile(r"(?:.*/)?grpo-plugins/(toy_\w+)-[0-9a-f]{12}/(model|train\.parquet|val\.parquet)")
 
 
 def toy_asset(task: str, asset: str) -> Path:
@@ -34,8 +36,24 @@ def toy_asset(task: str, asset: str) -> Path:
     return path
 
 
+def toy_name(path: str) -> str | None:
+    """Return `toy:TASK/ASSET` for a path in any release's cache, and None for any other path.
+
+    Runs know a toy by this name, since its folder moves with each edit to the code. So a released toy must keep its
+    problems, its vocabulary and its model's shape. One that changes those needs a new name.
+    """
+    match = _CACHED.fullmatch(path)
+    return f"toy:{match[1]}/{match[2]}" if match else None
+
+
+def located(path: str) -> str:
+    """Return where a path that a run stored is today. Only a toy's files move, and they are built again if need be."""
+    match = _CACHED.fullmatch(path)
+    return str(toy_asset(match[1], match[2])) if match and match[1] in MODULES else path
+
+
 def _folder(task: str) -> Path:
-    """Named after the code that builds it, so that a changed task never meets an old model."""
+    """The folder is named after the code that builds it, so that a changed task never meets an old model."""
     home = Path(os.getenv("GRPO_PLUGINS_HOME") or Path.home())
     sources = [Path(__file__).with_name(f"{name}.py").read_bytes() for name in (MODULES[task], "warm_start")]
     digest = hashlib.sha256(b"".join(sources)).hexdigest()[:12]

@@ -20,7 +20,8 @@ from grpo_plugins.core.registry import installed
 from grpo_plugins.files import written_whole
 from grpo_plugins.hosts.common.versions import TESTED
 from grpo_plugins.hosts.verl.overlap import as_in_force
-from grpo_plugins.hosts.verl.run.resuming import identity
+from grpo_plugins.hosts.verl.run.dashboards import place_dashboards
+from grpo_plugins.hosts.verl.run.resuming import identity, origins
 
 FORMAT_VERSION = 1
 HOST_PACKAGES = {"verl", "torch", "transformers", "ray", "TransferQueue"}
@@ -72,6 +73,7 @@ def describe_run(config: DictConfig, method: Method) -> None:
     packages = HOST_PACKAGES | owners_of({part.name for part in method.parts.all()}).keys()
     versions = {"python": platform.python_version()} | {name: version(name) for name in sorted(packages)}
     record = {"format_version": FORMAT_VERSION, "versions": versions, "method": identity(config, method)}
+    record |= origins(config, method)
     if verl.__version__ not in TESTED["verl"]:
         record["untested_verl"] = verl.__version__
     _replace(folder / "run.json", json.dumps(record, indent=2).encode())
@@ -80,6 +82,7 @@ def describe_run(config: DictConfig, method: Method) -> None:
 
 def metric_files(config: DictConfig) -> set[Path]:
     """Where to log. It takes verl's own file logger out of the config, since that would empty its file on resuming."""
+    place_dashboards(config)
     trainer, paths = config.trainer, []
     if config.run_dir:
         paths.append(Path(config.run_dir, "metrics.jsonl"))

@@ -1,9 +1,7 @@
 """Whether a run may continue from a checkpoint: only if it trains the same thing, or says that it means not to."""
 
-import hashlib
 import json
 import os
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +10,21 @@ from omegaconf import DictConfig, OmegaConf
 from grpo_plugins.core.config import MethodConfig
 from grpo_plugins.core.method import Method
 from grpo_plugins.dotted import flatten
-from grpo_plugins.hosts.verl.run.state import latest_checkpoint, read_record, resumed_checkpoint
+from grpo_plugins.hosts.verl.run.state import latest_checkpoint, read_record, resumed_checkpoint, step_of
 from grpo_plugins.hosts.verl.settings import ACTOR, CORRECTION, FSDP, MODEL, ROLLOUT, get
+from grpo_plugins.provenance import (
+    FILES,
+    LENGTH,
+    PROMPTING,
+    REWARD,
+    TRAINING_DATA,
+    differing,
+    made_from,
+    schedule_depends_on_length,
+)
+from grpo_plugins.toys.assets import toy_name
 
-FILES = "data.train_files"
+INPUTS = (TRAINING_DATA, *REWARD, *PROMPTING)
 # The saved place in the data means something else if one of these differs.
 DATA_ORDER = [
     f"data.{name}"
@@ -25,7 +34,7 @@ OPTIMIZER = f"{ACTOR}.optim"
 OBJECTIVE = [
     *(f"{ROLLOUT}.{name}" for name in ("n", "temperature", "top_p", "top_k", "response_length")),
     *(f"{ACTOR}.{name}" for name in ("ppo_mini_batch_size", "ppo_epochs", "use_kl_loss", "kl_loss_coef")),
-    *(f"{ACTOR}.entropy_coeff", f"{MODEL}.lora_rank", f"{MODEL}.lora_alpha", "reward.custom_reward_function.name"),
+    *(f"{ACTOR}.entropy_coeff", f"{MODEL}.lora_rank", f"{MODEL}.lora_alpha"),
     *(f"{CORRECTION}.{name}" for name in ("rollout_is", "rollout_rs", "bypass_mode")),
 ]
 # verl derives the first from the run's length, which may grow. The others say how, not what, the engine computes.
@@ -43,7 +52,25 @@ def identity(config: DictConfig, method: Method) -> dict[str, Any]:
 
 def description(config: DictConfig, method: Method) -> dict[str, Any]:
     """What a checkpoint records of the run that trained it."""
-    return {"method": identity(config, method), "settings": _settings(config), "data": _data(config, _content)}
+    return {"method": identity(config, method), "settings": _settings(config), "made_from": made_from(config, INPUTS)}
+
+
+def origins(config: DictConfig, method: Method) -> dict[str, Any]:
+    """Return what run.json says of the run's inputs. Call it before the run folder's files are rewritten.
+
+    `changed_after` has the keys that were changed on resuming, by step. It keeps the run apart from those that had
+    these settings throughout.
+    """
+    resumed, changed = resumed_checkpoint(config), {}
+    if resumed and latest_checkpoint(config):
+        keys, earlier = list(changes(config, method, resumed)), _earlier_config(config)
+        if earlier and schedule_depends_on_length(flatten(OmegaConf.to_container(earlier))):
+            keys += [key for key in LENGTH if get(earlier, key) != get(config, key)]
+        # An earlier change at this very step left no checkpoint, so nothing remains of it.
+        kept = _run_json(config).get("changed_after", {}).items()
+        changed = {step: names for step, names in kept if int(step) < step_of(resumed)}
+        changed |= {str(step_of(resumed)): keys} if keys else {}
+    return {"made_from": made_from(config), "changed_after": changed}
 
 
 def _settings(config: DictConfig) -> dict[str, Any]:
@@ -52,52 +79,62 @@ def _settings(config: DictConfig) -> dict[str, Any]:
     return settings | {key: get(config, key) for key in (*DATA_ORDER, *OBJECTIVE)}
 
 
-def _data(config: DictConfig, describe: Any) -> list[str]:
-    files = get(config, FILES) or []
-    return [describe(str(name)) for name in ([files] if isinstance(files, str) else files)]
-
-
-def _content(name: str) -> str:
-    """A file is known by its bytes, so that it may move. One that is not on this machine is known by its name."""
-    path = Path(name).expanduser()
-    return _digest(path, path.stat().st_mtime_ns) if path.is_file() else name
-
-
-@cache
-def _digest(path: Path, _modified: int) -> str:
-    with path.open("rb") as file:
-        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def changes(config: DictConfig, method: Method, checkpoint: Path) -> dict[str, str]:
     """Each key that differs from the run that trained the checkpoint, with a few words on what it was."""
     record = read_record(checkpoint)
-    # A checkpoint with no such records of its own is described by the files of the run folder that holds it.
-    in_folder = config.run_dir and latest_checkpoint(config)
-    described, composed = (Path(config.run_dir or ".", name).expanduser() for name in ("run.json", "config.yaml"))
-    if not record and in_folder and described.exists():
-        record = json.loads(described.read_text())
-    before, same_data = record.get("settings", {}), True
-    if "data" in record:
-        now = _data(config, _content)
-        unread = any(not name.startswith("sha256:") for name in now)  # the trainer looks again, on its own node
-        same_data = now == record["data"] or (unread and all(name.startswith("sha256:") for name in record["data"]))
-    elif in_folder and composed.exists():
-        earlier = DictConfig(OmegaConf.load(composed))
-        before = _settings(earlier)
-        del before[f"{ACTOR}.kl_loss_coef"]  # that file shows the recipe's value in its place
-        same_data = _data(earlier, os.path.basename) == _data(config, os.path.basename)
+    current = identity(config, method) | _settings(config) | made_from(config, INPUTS)
+    if "made_from" not in record:
+        record = _completed(record, config)
+    before = record.get("settings", {}) | record["made_from"]
     if "method" in record:
         defaults = {f"grpo.{key}": value for key, value in MethodConfig().model_dump().items()}
         before = defaults | record["method"] | before
+    for facts in (before, current):
+        if toy := toy_name(facts.get(f"{MODEL}.path", "")):
+            facts[f"{MODEL}.path"] = toy
+    other = {key: "held other data" if key == TRAINING_DATA else "held other code" for key in FILES}
+    return {key: f"{key} {other.get(key, f'was {before[key]}')}" for key in differing(before, current)}
 
-    current = identity(config, method) | _settings(config)
-    found = {key: f"{key} was {value}" for key, value in before.items() if current.get(key, value) != value}
-    return found if same_data else found | {FILES: f"{FILES} held other data"}
+
+def _completed(record: dict[str, Any], config: DictConfig) -> dict[str, Any]:
+    """Fill in what a checkpoint from before 0.4.0 does not record, from the run folder that holds it."""
+    earlier = _earlier_config(config)
+    inputs = made_from(earlier, INPUTS) if earlier else {}
+    files = inputs.get(TRAINING_DATA) or made_from(config, [TRAINING_DATA])[TRAINING_DATA] or [""]
+    if "data" in record and not files[0].startswith("toy:"):  # a toy's bytes change with the library that writes them
+        inputs[TRAINING_DATA] = record["data"] or None
+    elif earlier and _file_names(earlier) != _file_names(config):
+        inputs[TRAINING_DATA] = None
+    record = (record or _run_json(config)) | {"made_from": inputs}
+    if earlier and "settings" not in record:
+        record["settings"] = _settings(earlier)
+        del record["settings"][f"{ACTOR}.kl_loss_coef"]  # that file shows the recipe's value in its place
+    return record
+
+
+def _file_names(config: DictConfig) -> list[str]:
+    files = get(config, TRAINING_DATA) or []
+    return [os.path.basename(name) for name in ([files] if isinstance(files, str) else files)]
+
+
+def _run_file(config: DictConfig, name: str) -> Path | None:
+    """Return the file that an earlier start left in the run's folder, if the checkpoints there are its own."""
+    path = Path(config.run_dir or ".", name).expanduser()
+    return path if config.run_dir and latest_checkpoint(config) and path.exists() else None
+
+
+def _earlier_config(config: DictConfig) -> DictConfig | None:
+    path = _run_file(config, "config.yaml")
+    return DictConfig(OmegaConf.load(path)) if path else None
+
+
+def _run_json(config: DictConfig) -> dict[str, Any]:
+    path = _run_file(config, "run.json")
+    return json.loads(path.read_text()) if path else {}
 
 
 def data_starts_again(changed: dict[str, str]) -> bool:
-    return bool(changed.keys() & {FILES, *DATA_ORDER})
+    return bool(changed.keys() & {TRAINING_DATA, *DATA_ORDER})
 
 
 def resume_problems(config: DictConfig, method: Method) -> list[str]:
@@ -111,6 +148,9 @@ def resume_problems(config: DictConfig, method: Method) -> list[str]:
     if folder and latest and not (resumed and resumed.resolve() == latest.resolve()):
         start = f"resuming from {resumed}" if resumed else "a fresh start"
         return [f"{folder} holds checkpoints that {start} would overwrite. Choose another folder."]
+    steps = config.trainer.total_training_steps
+    if latest and steps and step_of(latest) > steps and resumed == latest:
+        return [f"{latest} is past trainer.total_training_steps={steps}. Raise that, or choose another folder."]
     changed = changes(config, method, resumed) if resumed else {}
     if changed and not config.resume_other_method:
         return [
