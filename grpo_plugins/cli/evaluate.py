@@ -5,23 +5,22 @@ import json
 import shlex
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from grpo_plugins.cli.check import Overrides, checked_launch, importing_verl
-from grpo_plugins.errors import ConfigError, GrpoError
+from grpo_plugins.errors import GrpoError
 from grpo_plugins.evaluation.settings import EvalSettings
-from grpo_plugins.files import written_whole
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from grpo_plugins.hosts.verl.evaluation.engines import Engine, Evaluation
 
 
 def evaluate(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL_OR_RUN", help="A model's name or folder, a checkpoint, or a run's folder.")
+        str, typer.Argument(metavar="MODEL_OR_RUN", help="A model's name or folder, a checkpoint, a run or a sweep.")
     ],
     overrides: Overrides = None,
     data: Annotated[
@@ -52,92 +51,83 @@ def evaluate(
     out = (out or Path("evals", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")).expanduser().resolve()
     with contextlib.redirect_stdout(sys.stderr):  # Only the results go to stdout.
         results = _evaluate(model, settings, out)
+    if as_json:
+        print(json.dumps(results.get("", results), indent=2))
+    else:
+        print(f"{_summary(results, out)}\n\nThe results are in {out}")
 
+
+def _summary(results: dict[str, dict[str, Any]], out: Path) -> str:
     from grpo_plugins.evaluation.scores import summary
+    from grpo_plugins.report.comparison import compare
+    from grpo_plugins.report.export import summary_as
 
-    print(json.dumps(results, indent=2) if as_json else f"{summary(results['sources'])}\n\nThe results are in {out}")
+    if "" in results:
+        scores = summary(results[""]["sources"])
+    else:
+        scores = summary_as("markdown", compare([str(out / label) for label in results])).rstrip()
+    # The notes come again, since verl's start has pushed them off the screen.
+    notes = dict.fromkeys(note for each in results.values() for note in each["notes"])
+    reward = f"Scored by the reward {next(iter(results.values()))['reward']}."
+    return "\n".join([*notes, reward, "", scores])
 
 
-def _evaluate(model: str, settings: EvalSettings, out: Path) -> dict[str, Any]:
+def _evaluate(model: str, settings: EvalSettings, out: Path) -> dict[str, dict[str, Any]]:
+    """Return each model's results, by its folder under `out`."""
     print("Checking the evaluation.", flush=True)
     with importing_verl():
-        import pyarrow.parquet
+        from grpo_plugins.cli.process import locked_log
+        from grpo_plugins.evaluation.results import check_out
+        from grpo_plugins.evaluation.subject import find_subjects
+        from grpo_plugins.hosts.verl.evaluation.engines import Evaluation
 
-        from grpo_plugins.cli.process import locked_log, run_to_the_end
-        from grpo_plugins.evaluation.problems import read_problems
-        from grpo_plugins.evaluation.scores import counts_table, read_generations, score_sources
-        from grpo_plugins.evaluation.subject import find_subject
-        from grpo_plugins.hosts.verl.evaluation.recipe import EvaluationRecipe, check_evaluation, sampling_of
-
-        subject = find_subject(model)
-        settings = replace(settings, files=settings.files or subject.validation_files())
-        _check_out(out, subject.folders)
-        recipe = EvaluationRecipe(subject, settings)
-        problems, notes = read_problems(settings.files, recipe.task)
-    work = out / "verl"
-    generations = work / "generations.unfinished"
+        subjects, notes = find_subjects(model)
+        check_out(out, subjects)
+        evaluation = Evaluation(subjects, settings, out)
     with locked_log(out) as log:
-        work.mkdir(exist_ok=True)
-        generations.unlink(missing_ok=True)
-        pyarrow.parquet.write_table(problems, work / "problems.parquet")
-        (work / "eval.yaml").write_text(recipe.as_yaml(work / "problems.parquet", generations), encoding="utf-8")
-        launch = checked_launch(str(work / "eval.yaml"), recipe.overrides, work)
-        check_evaluation(launch.config, subject)
-        command, sampling = [*launch.command, "run_dir=null"], sampling_of(launch.config)
-        rows = {
-            "model": subject.weights,
-            "samples": f"{len(problems):,} problems x {settings.n}",
-            "sampling": ", ".join(f"{key}={value}" for key, value in sampling.items()),
-            "reward": launch.reward_failure or launch.findings.get("reward"),
-        }
-        print(*notes, *(f"{key:<10}{value}" for key, value in rows.items() if value), sep="\n")
-        print(f"\nverl's own command:\n  {shlex.join(command)}\n")
-        progress = _Progress(generations, len(problems) * settings.n)
-        run_to_the_end(command, log, progress, "Nothing was scored.")
+        engines = evaluation.checked_engines(checked_launch)
+        print(*notes, *evaluation.describe(engines[0]), sep="\n")
+        results: dict[str, dict[str, Any]] = {}
+        for engine in engines:
+            results |= _run(evaluation, engine, log)
+    return {label: results[label] for label in subjects}
 
-        counts = read_generations(generations) if generations.exists() else {}
-        if not counts:
-            raise GrpoError(f"verl wrote nothing to {generations}. On a cluster, --out must be on shared storage.")
-        results = {
-            "format_version": FORMAT_VERSION,
-            "model": subject.weights,
-            "run": subject.run and str(subject.run),
-            "step": subject.step,
-            "n": settings.n,
-            "sampling": sampling,
-            "sources": score_sources(counts, settings.n),
-        }
-        generations.replace(out / "generations.jsonl")
-        for name, text in {"problems.csv": counts_table(counts), "eval.json": json.dumps(results, indent=2)}.items():
-            with written_whole(out / name) as file:
-                file.write(text.encode())
+
+def _run(evaluation: "Evaluation", engine: "Engine", log: IO[bytes]) -> dict[str, dict[str, Any]]:
+    from grpo_plugins.cli.process import run_to_the_end
+
+    print(f"\nverl's own command:\n  {shlex.join(engine.command)}\n")
+    progress = _Progress(list(engine.generations.values()), evaluation.responses_each)
+    try:
+        run_to_the_end(engine.command, log, progress, "Only the models that had finished were scored.")
+    finally:
+        results = evaluation.write_results(engine)
+    if len(results) < len(engine.generations):
+        raise GrpoError(f"verl wrote nothing to {engine.folder}. On a cluster, --out must be on shared storage.")
     return results
 
 
-def _check_out(out: Path, inputs: list[Path]) -> None:
-    for folder in inputs:
-        if out.is_relative_to(folder):
-            raise ConfigError(f"{out} is inside {folder}, which `eval` never changes. Choose another --out.")
-    for name in ("eval.json", "generations.jsonl", "problems.csv", "run.json"):
-        if (out / name).exists():
-            raise ConfigError(f"{out} already holds {name}. Choose another --out.")
-
-
 class _Progress(contextlib.AbstractContextManager):
-    """Counts the lines of the generations as they are written."""
+    """Counts the lines of the generations as they are written, one file after another."""
 
-    def __init__(self, path: Path, total: int) -> None:
-        self._path, self._total = path, total
-        self._offset = self._lines = 0
+    def __init__(self, paths: list[Path], lines_each: int) -> None:
+        self._paths, self._lines_each = paths, lines_each
+        self._offsets, self._lines = dict.fromkeys(paths, 0), dict.fromkeys(paths, 0)
 
     def __exit__(self, *_: Any) -> None:
         self.refresh()
 
     def refresh(self) -> None:
-        if not self._path.exists() or self._path.stat().st_size == self._offset:
-            return
-        with self._path.open("rb") as file:
-            file.seek(self._offset)
-            self._lines += sum(line.endswith(b"\n") for line in file)
-            self._offset = file.tell()
-        print(f"Generated {self._lines:,} of {self._total:,} responses", flush=True)
+        from grpo_plugins.evaluation.results import UNFINISHED
+
+        before = sum(self._lines.values())
+        for path in self._paths:
+            if path.exists():
+                self._lines[path] = self._lines_each
+                continue
+            with contextlib.suppress(FileNotFoundError), path.with_suffix(UNFINISHED).open("rb") as file:
+                file.seek(self._offsets[path])
+                self._lines[path] += sum(line.endswith(b"\n") for line in file)
+                self._offsets[path] = file.tell()
+        if (done := sum(self._lines.values())) > before:
+            print(f"Generated {done:,} of {self._lines_each * len(self._paths):,} responses", flush=True)

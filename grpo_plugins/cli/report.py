@@ -33,7 +33,11 @@ def report(
     metric: Annotated[
         list[str] | None, typer.Option(metavar="KEY", help="Any logged metric, as a chart and a column. Repeatable.")
     ] = None,
-    table: Annotated[TableFormat | None, typer.Option(case_sensitive=False, help="Print the summary.")] = None,
+    table: Annotated[TableFormat | None, typer.Option(case_sensitive=False, help="Print the table.")] = None,
+    columns: Annotated[
+        str | None,
+        typer.Option(metavar="A,B", help="The table's columns: benchmarks, figures such as pass@8, average, or all."),
+    ] = None,
     charts: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A folder in which to write each chart as SVG and as CSV.")
     ] = None,
@@ -46,9 +50,12 @@ def report(
 
     if not (out or table or charts):
         raise ConfigError("Say what to write: --out report.html, --table markdown or --charts DIR.")
+    if columns is not None and not table:
+        raise ConfigError("--columns has no effect without --table.")
     out, charts = out and out.expanduser(), charts and charts.expanduser()
     check_outputs(out, charts, force=force)
     comparison = compare(runs, baseline, metric or [])
+    text = table and summary_as(table, comparison, [] if columns is None else columns.split(","))
     lines = comparison.describe()
     if out:
         lines.append(write_page(comparison, out))
@@ -56,8 +63,8 @@ def report(
         lines.append(write_charts(comparison, charts))
     # The table has the standard output to itself, so that it can be sent to a file.
     _show("".join(f"{line}\n" for line in lines), sys.stderr if table else sys.stdout)
-    if table:
-        _show(summary_as(table, comparison), sys.stdout)
+    if text:
+        _show(text, sys.stdout)
 
 
 def _show(text: str, stream: TextIO) -> None:

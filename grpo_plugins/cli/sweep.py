@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -152,12 +153,14 @@ def _job_failure(run: "Run") -> str:
 
 
 def _report(runs: list["Run"], out: Path, baseline: str) -> None:
-    from grpo_plugins.report.page import write_report
+    from grpo_plugins.report.comparison import compare
+    from grpo_plugins.report.page import write_page
 
     finished = [run for run in runs if run.has_finished()]
     if not finished:
         return
-    groups, arms = [f"{run.arm.name}={run.folder}" for run in finished], {run.arm.name for run in finished}
-    can_compare = baseline in arms and len(arms) > 1
-    lines = write_report(groups, out / "report.html", force=True, baseline=baseline if can_compare else None)
-    print("\n".join(["", *lines]))
+    comparison = compare([f"{run.arm.name}={run.folder}" for run in finished])
+    # The first arm may have no finished run, or runs that are not alike and so have other labels.
+    first = next((arm for arm in comparison.arms if arm.label == baseline), None)
+    comparison = replace(comparison, baseline=first if len(comparison.arms) > 1 else None)
+    print("\n".join(["", *comparison.describe(), write_page(comparison, out / "report.html")]))

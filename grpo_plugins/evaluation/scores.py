@@ -1,4 +1,4 @@
-"""Turns the generations into pass@k and avg@n for each source, with intervals."""
+"""Turns the generations into pass@k, avg@n and the mean reward for each source, with intervals."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ import orjson
 
 from grpo_plugins.errors import DataError
 from grpo_plugins.hosts.common.metrics import reported_ks, solved
+from grpo_plugins.report.evaluations import MEAN_REWARD
 from grpo_plugins.report.export import as_csv
+from grpo_plugins.report.intervals import mean_interval
 from grpo_plugins.theory import pass_at_k
 
 Z_95 = 1.959964
@@ -27,6 +29,8 @@ class Problem:
     truncated: int = 0
     tokens: int = 0
     reward: float = 0.0
+    graded: bool = False
+    """Whether a response was neither right nor wrong, as under a judge."""
 
 
 def read_generations(path: Path) -> dict[str, Problem]:
@@ -38,6 +42,7 @@ def read_generations(path: Path) -> dict[str, Problem]:
             problem.source = line["source"]
             problem.tries += 1
             problem.right += solved(line["acc"] or 0)  # JSON has null for NaN.
+            problem.graded |= round(line["acc"] or 0, 6) not in (-1, 0, 1)
             problem.failed += line["failed"]
             problem.truncated += line["truncated"]
             problem.tokens += line["length"]
@@ -59,13 +64,16 @@ def _scores(problems: list[Problem], n: int) -> dict[str, Any]:
     per_problem = {f"pass@{k}": np.asarray(pass_at_k(n, right, k)) for k in reported_ks(n)} | {f"avg@{n}": right / n}
     responses, failed = n * len(problems), sum(problem.failed for problem in problems)
     finished = max(responses - failed, 1)
+    scored = [problem for problem in problems if problem.failed < n]
+    rewards = np.array([problem.reward / (n - problem.failed) for problem in scored] or [0.0])
     return {
         "problems": len(problems),
+        "measure": MEAN_REWARD if any(problem.graded for problem in problems) else "pass@1",
         **{key: float(values.mean()) for key, values in per_problem.items()},
-        "intervals": {key: interval(values) for key, values in per_problem.items()},
+        "intervals": {key: interval(values) for key, values in per_problem.items()} | _reward_interval(rewards),
         "mean_length": sum(problem.tokens for problem in problems) / finished,
         "truncated_share": sum(problem.truncated for problem in problems) / finished,
-        "mean_reward": sum(problem.reward for problem in problems) / finished,
+        MEAN_REWARD: float(rewards.mean()),
         "failed_share": failed / responses,
     }
 
@@ -85,6 +93,14 @@ def interval(values: np.ndarray) -> list[float]:
     return [float(max(mean - margin, 0)), float(min(mean + margin, 1))]
 
 
+def _reward_interval(rewards: np.ndarray) -> dict[str, list[float]]:
+    """Rewards outside [0, 1] have no known bounds, so they get Student's interval. One problem gives none."""
+    if ((rewards >= 0) & (rewards <= 1)).all():
+        return {MEAN_REWARD: interval(rewards)}
+    found = mean_interval(rewards)
+    return {MEAN_REWARD: list(found)} if found else {}
+
+
 def counts_table(problems: dict[str, Problem]) -> str:
     """A CSV with a row for each problem, which stays small when the generations are gigabytes."""
     rows: list[list[str | float | None]] = [["uid", "source", "correct", "tries"]]
@@ -97,10 +113,17 @@ def summary(sources: dict[str, dict[str, Any]]) -> str:
     for source, scores in sources.items():
         lines = [
             f"{source}: {scores['problems']:,} problems, mean length {scores['mean_length']:,.0f} tokens, "
-            f"{scores['truncated_share']:.1%} truncated, mean reward {scores['mean_reward']:.3f}"
+            f"{scores['truncated_share']:.1%} truncated"
         ]
-        for key, (low, high) in scores["intervals"].items():
-            lines.append(f"  {key:<10}{scores[key]:>7.1%}   95% interval {low:.1%} to {high:.1%}")
+        graded = scores["measure"] == MEAN_REWARD
+        for key in dict.fromkeys([*(() if graded else scores["intervals"]), MEAN_REWARD]):
+            form = ".3f" if key == MEAN_REWARD else ".1%"
+            line = f"  {key.replace('_', ' '):<12}{scores[key]:>7{form}}"
+            if bounds := scores["intervals"].get(key):
+                line += f"   95% interval {bounds[0]:{form}} to {bounds[1]:{form}}"
+            lines.append(line)
+        if graded:
+            lines.append("  The reward has degrees and reports no `acc` of 0 or 1, so there is no pass@k.")
         if scores["truncated_share"] > 0.05:
             lines.append("  Many responses were cut off before they ended. --max-tokens allows longer ones.")
         if scores["failed_share"]:

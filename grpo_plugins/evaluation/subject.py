@@ -1,7 +1,8 @@
 """Finds the weights to evaluate, and the run that trained them. It only ever reads."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,10 @@ import yaml
 
 from grpo_plugins.core.exports import exported_model
 from grpo_plugins.errors import ConfigError, DataError
+from grpo_plugins.sweep.runs import FINISHED
+from grpo_plugins.toys.assets import located
 
+BASE = "base"
 _STEP = re.compile(r"global_step_(\d+)")
 _HUB_NAME = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)?")
 
@@ -23,6 +27,7 @@ class Subject:
     step: int | None = None
     run: Path | None = None
     run_settings: dict[str, Any] | None = None
+    checkpoint: Path | None = None
 
     @property
     def weights(self) -> str:
@@ -37,7 +42,47 @@ class Subject:
         if not self.run_settings:
             raise ConfigError(f"Name the problems with --data: {self.weights} has no run folder to take them from.")
         files = self.run_settings["data"]["val_files"]
-        return tuple(Path(file).expanduser() for file in ([files] if isinstance(files, str) else files))
+        return tuple(Path(located(file)).expanduser() for file in ([files] if isinstance(files, str) else files))
+
+    def starting_model(self) -> "Subject | None":
+        """Return the model that the run began with, under the run's settings, or None if its folder has gone."""
+        name = _model_of(self.run_settings or {})
+        there = Path(name).is_dir() or _HUB_NAME.fullmatch(name)
+        return Subject(name, run_settings=self.run_settings) if there else None
+
+    def as_shards(self) -> "Subject":
+        """Return the same weights in the engine's own format, if they are kept so. A running engine can load those."""
+        if self.shards or not self.checkpoint or not (start := self.starting_model()):
+            return self
+        shards = self.checkpoint / "actor"
+        kept = any(any(shards.glob(pattern)) for pattern in ("model_world_size_*", "model/*"))  # FSDP, Megatron
+        return replace(self, model=start.model, shards=shards) if kept else self
+
+
+def find_subjects(name: str) -> tuple[dict[str, Subject], list[str]]:
+    """Return what to evaluate, by the folder for its results under --out, and notes.
+
+    A folder of runs, such as a sweep's, gives each model that they began with and then each run.
+    """
+    folder = Path(name).expanduser().resolve()
+    runs = [path.parent for depth in ("*", "*/*") for path in sorted(folder.glob(f"{depth}/run.json"))]
+    if not runs or _is_run(folder):
+        return {"": find_subject(name)}, []
+    # Its last checkpoint would pass for the arm's result.
+    unfinished = [run for run in runs if (run / "sweep.json").exists() and not (run / FINISHED).exists()]
+    trained = {str(run.relative_to(folder)): find_subject(str(run)) for run in runs if run not in unfinished}
+    if not trained:
+        raise ConfigError(f"No run in {name} has finished. To evaluate one as it is, name its folder.")
+    notes = [f"Left out {run}, which has not finished." for run in unfinished]
+    starts: dict[str, Subject] = {}
+    for label, subject in trained.items():
+        if start := subject.starting_model():
+            starts.setdefault(start.model, start)
+        else:
+            notes.append(f"Left out the model that {label} began with, whose folder has gone.")
+    taken = {Path(label).parts[0] for label in trained}
+    labels = (label for label in chain([BASE], (f"{BASE}-{number}" for number in count(2))) if label not in taken)
+    return dict(zip(labels, starts.values(), strict=False)) | trained, notes
 
 
 def find_subject(name: str) -> Subject:
@@ -56,7 +101,12 @@ def find_subject(name: str) -> Subject:
         return Subject(str(path))
     if latest := _latest_in(path):
         return find_subject(str(latest))
-    raise ConfigError(f"{name} holds no model (config.json), checkpoint (global_step_N) or run (run.json).")
+    raise ConfigError(f"{name} holds no model (config.json), checkpoint (global_step_N), run (run.json) or sweep.")
+
+
+def _model_of(settings: dict[str, Any]) -> str:
+    name = located(settings["actor_rollout_ref"]["model"]["path"])
+    return str(path.resolve()) if (path := Path(name).expanduser()).is_dir() else name
 
 
 def _is_run(folder: Path) -> bool:
@@ -96,7 +146,7 @@ def _from_checkpoint(checkpoint: Path, run: Path | None) -> Subject:
     # Under LoRA, only the engine's own checkpoint is sure to hold both the base model and the adapter.
     lora = model.get("lora_rank") or model.get("lora", {}).get("rank") or (checkpoint / "actor/lora_adapter").is_dir()
     if not lora and (export := exported_model(checkpoint)):
-        return Subject(str(export), None, step, run, settings)
+        return Subject(str(export), None, step, run, settings, checkpoint)
     if not (checkpoint / "actor").is_dir():
         raise ConfigError(f"{checkpoint} has no weights left. trainer.max_actor_ckpt_to_keep deletes the older ones.")
     if not settings:
@@ -104,4 +154,4 @@ def _from_checkpoint(checkpoint: Path, run: Path | None) -> Subject:
             f"{checkpoint} is in the training engine's own format, and no run folder says how to load it. "
             "Convert it with `python -m verl.model_merger merge`, and evaluate the result."
         )
-    return Subject(model["path"], checkpoint / "actor", step, run, settings)
+    return Subject(_model_of(settings), checkpoint / "actor", step, run, settings, checkpoint)

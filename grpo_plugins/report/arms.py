@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grpo_plugins.report.runs import Run
-from grpo_plugins.report.settings import Settings
+from grpo_plugins.report.settings import VERL, Settings, by_content
 
 LABEL_OVERRIDES = 3
 LABEL_VALUE_LENGTH = 32
@@ -35,11 +35,13 @@ class Arm:
 def pool_runs(names: Mapping[Run, str | None]) -> list[Arm]:
     """Runs with different settings stay apart, even under one name. Logs, which have none, pool by name alone."""
     paths = short_paths(run for run, name in names.items() if not name and not run.settings)
+    known = {run: run.settings for run in names if run.settings}
+    known = dict(zip(known, by_content(list(known.values())), strict=True))
     pooled: dict[Hashable, Arm] = {}
     for run, name in names.items():
         label = name or paths.get(run, "").removesuffix(".jsonl")
-        namesakes = (other.settings for other in names if name and names[other] == name and other.settings)
-        settings = run.settings or next(namesakes, None)
+        namesakes = (known[other] for other in known if name and names[other] == name)
+        settings = known.get(run) or next(namesakes, None)
         key = label, settings and frozenset(settings.values.items())
         pooled.setdefault(key, Arm([], label, settings)).runs.append(run)
     arms = [part for arm in pooled.values() for part in _split_sweep(arm)]
@@ -98,7 +100,7 @@ def _tell_apart(arms: Sequence[Arm], differing: Sequence[str]) -> None:
         if keys := differing_keys(same):
             # Hydra copies one setting into several keys, so take the key that was typed, or else the likely source.
             typed = {key for arm in same if arm.settings for key in arm.settings.overridden}
-            key = min(keys, key=lambda key: (key not in typed, len(key.rpartition(".")[2])))
+            key = min(keys, key=lambda key: (key not in typed, key != VERL, len(key.rpartition(".")[2])))
             for arm in same:
                 arm.label += f", {_short_key(key, differing)}={arm.value(key)}"
             _tell_apart(same, differing)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grpo_plugins.errors import DataError, suggest
+from grpo_plugins.report.alike import separate_evaluations, validation_notes
 from grpo_plugins.report.arms import Arm, pool_runs, short_paths
 from grpo_plugins.report.evaluations import EVAL_NAME, read_evaluation
 from grpo_plugins.report.finding import find_inputs
@@ -48,6 +49,7 @@ def compare(arguments: Sequence[str], baseline: str | None = None, metrics: Sequ
             logged = next((load_run(run.path).series for run in usable if run.series), {})
             raise DataError(f"No run has logged a number as {metric}. {suggest(metric, logged)}")
     arms = pool_runs(usable)
+    notes += validation_notes(arms)
     chosen = None if baseline is None else _find_arm(baseline, arms)
     return Comparison(arms, chosen, list(dict.fromkeys(metrics)), paths, notes)
 
@@ -57,8 +59,10 @@ def _add_evaluations(names: dict[Run, str | None], files: Mapping[Path, str | No
     given, notes = list(names), []
     owners: dict[object, Run] = {run.path.resolve(): run for run in given}
     seen: dict[tuple[Run, int | None, str], Path] = {}
+    evaluations = {path: read_evaluation(path) for path in files}
+    notes += separate_evaluations(list(evaluations.values()))
     for path, name in files.items():
-        found = read_evaluation(path)
+        found = evaluations[path]
         folder = found.run and found.run.resolve()
         if folder and is_run_folder(folder):
             run = owners[folder] = owners.get(folder) or load_run(folder, metrics)

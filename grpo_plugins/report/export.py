@@ -3,18 +3,17 @@
 import csv
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from grpo_plugins.report.columns import chosen_columns, every_column, paper_columns
 from grpo_plugins.report.comparison import Comparison
-from grpo_plugins.report.intervals import Difference
-from grpo_plugins.report.summary import Column, Figure, evaluation_columns, training_columns
-
-Rows = list[list[str]]
+from grpo_plugins.report.paper import Entry, PaperTable, paper_table, with_base_models
+from grpo_plugins.report.summary import Column
 
 _LATEX = str.maketrans(
     {letter: f"\\{letter}" for letter in "#$%&_{}"}
     | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "…": r"\ldots{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "†": r"$^\dagger$", "…": r"\ldots{}"}
     # After the \\ that ends a row, a bare [ or * would be read as its argument.
     | {"[": "{[}", "*": "{*}", "`": r"\textasciigrave{}"}
 )
@@ -22,12 +21,15 @@ _LATEX = str.maketrans(
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
 
 
-def summary_as(form: str, comparison: Comparison) -> str:
-    """`form` is csv, latex or markdown."""
-    columns = [*evaluation_columns(comparison), *training_columns(comparison)]
+def summary_as(form: str, comparison: Comparison, names: Sequence[str] = ()) -> str:
+    """`form` is csv, latex or markdown, and `names` choose the columns. A CSV, being for programs, has all."""
     if form == "csv":
-        return as_csv(_number_rows(comparison, columns))
-    return {"latex": _as_latex, "markdown": _as_markdown}[form](_text_rows(comparison, columns))
+        return as_csv(
+            _number_rows(comparison, chosen_columns(comparison, names) if names else every_column(comparison))
+        )
+    comparison = with_base_models(comparison)
+    table = paper_table(comparison, chosen_columns(comparison, names) if names else paper_columns(comparison))
+    return {"latex": _as_latex, "markdown": _as_markdown}[form](table)
 
 
 def as_csv(rows: list[list[str | float | None]]) -> str:
@@ -46,7 +48,7 @@ def _csv_cell(cell: str | float | None) -> str:
 
 
 def _title(column: Column) -> str:
-    source = f"eval {column.source}" if column.eval_key else column.source
+    source = f"eval {column.source}".strip() if column.eval_key else column.source
     return f"{column.measure.title} ({source})" if source else column.measure.title
 
 
@@ -74,55 +76,48 @@ def _number_rows(comparison: Comparison, columns: list[Column]) -> list[list[str
     return rows
 
 
-def _text_rows(comparison: Comparison, columns: list[Column]) -> Rows:
-    """A row for each arm and, with a baseline, one under it for the difference."""
-    rows = [["Arm", "Seeds", "Step", *map(_title, columns)]]
-    for arm in comparison.arms:
-        cells = [_mean_text(column, column.figure(arm)) for column in columns]
-        rows.append([arm.label, str(arm.seeds), f"{arm.last_step:,}", *cells])
-        if comparison.baseline and arm is not comparison.baseline:
-            cells = [_change_text(column, column.difference(arm, comparison.baseline)) for column in columns]
-            rows.append([f"minus {comparison.baseline.label}", "", "", *cells])
-    return rows
-
-
-def _mean_text(column: Column, figure: Figure | None) -> str:
-    if not figure:
-        return ""
-    spread = f" ± {column.text(figure.std)}" if figure.std else ""
-    return _with(column.text(figure.mean) + spread, figure.caveats)
-
-
-def _change_text(column: Column, change: Difference | None) -> str:
-    if not change:
-        return ""
-    interval = f" {column.interval_text(change.interval, signed=True)}" if change.interval else ""
-    return _with(column.text(change.mean, signed=True) + interval, change.caveats)
-
-
-def _with(text: str, caveats: list[str]) -> str:
-    return f"{text} ({', '.join(caveats)})" if caveats else text
-
-
 def _one_line(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)
 
 
-def _escaped(rows: Rows, escape: Callable[[str], str]) -> Rows:
-    return [[escape(_one_line(cell)) for cell in row] for row in rows]
+def _latex(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", _one_line(text).translate(_LATEX))
 
 
-def _as_latex(rows: Rows) -> str:
-    """A plain tabular, which needs no package."""
-    head, *body = _escaped(rows, lambda text: re.sub("-(?=-)", "-{}", text.translate(_LATEX)))
-    for row in body:
-        row[1:] = [re.sub(r"-(?=\d)", "$-$", cell) for cell in row[1:]]
-    lines = [" & ".join(row) + r" \\" for row in (head, *body)]
-    start = rf"\begin{{tabular}}{{l{'r' * (len(head) - 1)}}}"
-    return "\n".join([start, r"\hline", lines[0], r"\hline", *lines[1:], r"\hline", r"\end{tabular}", ""])
+def _latex_figure(text: str) -> str:
+    return re.sub(r"-(?=\d)", "$-$", _latex(text))
 
 
-def _as_markdown(rows: Rows) -> str:
-    head, *body = _escaped(rows, lambda text: _MARKDOWN.sub(r"\\\g<0>", text))
-    alignment = [":--", *("--:" for _ in head[1:])]
-    return "".join(f"| {' | '.join(row)} |\n" for row in (head, alignment, *body))
+def _latex_row(row: list[Entry], escape: Callable[[str], str]) -> list[str]:
+    """The details get a line of their own, which keeps the table narrow enough for a page."""
+    label, *entries = row
+    texts = [rf"\textbf{{{escape(entry.text)}}}" if entry.bold else escape(entry.text) for entry in entries]
+    first = " & ".join([_latex(label.text), *texts])
+    if not any(entry.detail for entry in entries):
+        return [rf"{first} \\"]
+    details = [rf"{{\scriptsize {escape(entry.detail)}}}" if entry.detail else "" for entry in entries]
+    return [rf"{first} \\[-3pt]", rf" & {' & '.join(details)} \\[2pt]"]
+
+
+def _as_latex(table: PaperTable) -> str:
+    """The result is a plain tabular, which needs no package."""
+    width = len(table.head)
+    lines = [rf"\begin{{tabular}}{{l{'c' * (width - 1)}}}", r"\hline", *_latex_row(table.head, _latex), r"\hline"]
+    lines += [line for row in table.rows for line in _latex_row(row, _latex_figure)]
+    lines += [r"\hline", *(rf"\multicolumn{{{width}}}{{l}}{{\scriptsize {_latex(note)}}} \\" for note in table.notes)]
+    return "\n".join([*lines, r"\end{tabular}", ""])
+
+
+def _markdown(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", _one_line(text))
+
+
+def _as_markdown(table: PaperTable) -> str:
+    def figure(entry: Entry) -> str:
+        """The text of a figure is ours, so needs no escapes."""
+        return f"{f'**{entry.text}**' if entry.bold else entry.text} {entry.detail}".strip()
+
+    head = [_markdown(f"{entry.text} ({entry.detail})" if entry.detail else entry.text) for entry in table.head]
+    body = [[_markdown(label.text), *map(figure, entries)] for label, *entries in table.rows]
+    lines = [f"| {' | '.join(row)} |" for row in (head, [":--", *("--:" for _ in head[1:])], *body)]
+    return "\n".join([*lines, *(["", " ".join(table.notes)] if table.notes else []), ""])

@@ -39,6 +39,16 @@ def difference(arm: Mapping[Run, float], baseline: Mapping[Run, float]) -> Diffe
     return _with_interval(mean, samples, ["unpaired"])
 
 
+def seed_interval(values: Mapping[Run, float]) -> tuple[float, float] | None:
+    by_seed = _by_seed(values)
+    return mean_interval(np.array(list(by_seed.values()))) if len(by_seed) >= MIN_SEEDS else None
+
+
+def mean_interval(values: np.ndarray) -> tuple[float, float] | None:
+    """Return Student's interval for the mean of independent values, or None if they show no spread."""
+    return _with_interval(values.mean(), [values], []).interval if len(values) > 1 else None
+
+
 def _by_seed(values: Mapping[Run, float]) -> dict[Hashable, float]:
     """Reruns of one seed are not independent, so they count once. A run with no known seed stands alone."""
     found: dict[Hashable, list[float]] = defaultdict(list)

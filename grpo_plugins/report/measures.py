@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from grpo_plugins.report.evaluations import MEAN_REWARD
 from grpo_plugins.report.runs import Run
 from grpo_plugins.report.series import Series
 
@@ -88,6 +89,18 @@ def evaluated(runs: Sequence[Run]) -> dict[str, dict[str, Measure]]:
         measure = found[source].setdefault(key, Measure(key, {}))
         measure.series[run] = Series(*np.array(sorted(by_step.items()), dtype=float).T)
     return dict(sorted(found.items()))
+
+
+def is_graded(source: str, by_key: Mapping[str, Measure]) -> bool:
+    """One result is enough to show it, since a model that scores 0 everywhere looks like one that is always wrong."""
+    runs = by_key[MEAN_REWARD].series if MEAN_REWARD in by_key else ()
+    return any(found.sources[source].is_graded for run in runs for found in run.evaluations if source in found.sources)
+
+
+def main_score(source: str, by_key: Mapping[str, Measure]) -> str | None:
+    """Return the key of the one figure that stands for an evaluation on this source."""
+    key = MEAN_REWARD if is_graded(source, by_key) else "pass@1"
+    return key if key in by_key else None
 
 
 def pass_at_each_k(by_key: Mapping[str, Measure]) -> dict[int, Measure]:

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
@@ -10,18 +9,11 @@ import jinja2
 from grpo_plugins.errors import DataError
 from grpo_plugins.files import written_whole
 from grpo_plugins.report import curves, drawing, intervals, summary, tables
-from grpo_plugins.report.comparison import Comparison, compare
+from grpo_plugins.report.comparison import Comparison
 from grpo_plugins.report.export import as_csv
 from grpo_plugins.report.sections import Sections
 
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-
-
-def write_report(arguments: Sequence[str], out: Path, *, force: bool = False, baseline: str | None = None) -> list[str]:
-    """Compare the runs that `arguments` name, each PATH or NAME=PATH. Returns the lines to show the user."""
-    check_outputs(out, None, force=force)
-    comparison = compare(arguments, baseline)
-    return [*comparison.describe(), write_page(comparison, out)]
 
 
 def check_outputs(page: Path | None, charts: Path | None, *, force: bool) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from grpo_plugins.report import measures
-from grpo_plugins.report.arms import differing_keys
+from grpo_plugins.report.alike import validation_notes
 from grpo_plugins.report.comparison import Comparison
 from grpo_plugins.report.curves import CELLS, Curve, pool
 from grpo_plugins.report.drawing import K_AXIS, Chart, Ticks, draw, round_ticks
@@ -16,7 +16,6 @@ from grpo_plugins.report.measures import Measure
 from grpo_plugins.report.runs import Run
 from grpo_plugins.report.series import Series, last_shared_step
 
-VALIDATION = re.compile(r"\.val_(kwargs\.(?!n$)|files$|max_samples$)")
 QUADRANTS = ("A > 0, ratio > 1", "A > 0, ratio < 1", "A < 0, ratio < 1", "A < 0, ratio > 1")
 RATES = ("0-20", "20-40", "40-60", "60-80", "80-100")
 KL = ("grpo/kl", "actor/kl_loss", "actor/reward_kl_penalty", "actor/ppo_kl")
@@ -63,21 +62,19 @@ class Sections:
         return Section("Chosen metrics", "Those named with --metric.", self._each_by_steps(chosen), notes)
 
     def _evaluation(self) -> Section:
-        charts, notes = [], []
+        charts = []
         for source, by_key in self._evaluated.items():
-            passes = measures.pass_at_each_k(by_key)
+            passes = {} if measures.is_graded(source, by_key) else measures.pass_at_each_k(by_key)
             by_run: dict[Run, dict[int, Series]] = {}
             for k, measure in passes.items():
                 for run, series in measure.series.items():
                     by_run.setdefault(run, {})[k] = series
             charts += self._by_k(f"pass@k on {source}", by_run)
-            if 1 in passes and any(len(series.x) > 1 for series in passes[1].series.values()):
-                charts += self._by_steps([Measure(f"pass@1 on {source}", passes[1].series)])
-            results = [found.sources.get(source) for run in by_run for found in run.evaluations]
-            if len(counts := sorted({scores.problems for scores in results if scores})) > 1:
-                notes.append(f"The evaluations on {source} had different problems: {counts[0]:,} to {counts[-1]:,}.")
+            main = measures.main_score(source, by_key)
+            if main and any(len(series.x) > 1 for series in by_key[main].series.values()):
+                charts += self._by_steps([Measure(f"{main.replace('_', ' ')} on {source}", by_key[main].series)])
         about = "pass@k is the chance that at least one of k samples is right, at each arm's last evaluated checkpoint."
-        return Section("Evaluation by k", about, charts, notes)
+        return Section("Evaluation by k", about, charts, [])
 
     def _held_out(self, source: str) -> Section:
         scores = measures.held_out(self._runs, source)
@@ -90,9 +87,7 @@ class Sections:
         notes = [note for score in scores for note in self._lacking(score.title, score.series)]
         validated = {run for score in scores for run in score.series}
         notes += self._uncounted(validated)
-        keys = differing_keys(arm for arm in self._arms if validated.intersection(arm.runs))
-        if unlike := [key.removeprefix("actor_rollout_ref.rollout.") for key in keys if VALIDATION.search(key)]:
-            notes.append(f"These arms were not validated alike. They differ in {', '.join(unlike)}.")
+        notes += validation_notes([arm for arm in self._arms if validated.intersection(arm.runs)])
         return Section(f"Held out: {source}", about, charts, notes, source)
 
     def _training(self) -> Section:

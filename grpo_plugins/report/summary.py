@@ -9,15 +9,25 @@ from functools import cached_property
 import numpy as np
 
 from grpo_plugins.report import measures
+from grpo_plugins.report.alike import REWARD, VALIDATION, alike_runs, qualified
 from grpo_plugins.report.arms import Arm
 from grpo_plugins.report.comparison import Comparison
 from grpo_plugins.report.drawing import compact
+from grpo_plugins.report.evaluations import MEAN_REWARD
 from grpo_plugins.report.intervals import Difference, difference
 from grpo_plugins.report.measures import Measure
 from grpo_plugins.report.runs import Run
 from grpo_plugins.report.series import last_shared_step
 
 LAST_SHARE = 0.1
+TITLES = {
+    MEAN_REWARD: "Mean reward",
+    "mean_length": "Length",
+    "truncated_share": "Truncated",
+    "failed_share": "Failed",
+}
+SCORES = re.compile(r"(pass|avg)@\d+|Held-out (accuracy|reward)|Mean reward|Reward")
+SHARES = re.compile(r"(pass|avg)@\d+|Held-out accuracy|Truncated|Failed|Tied share")
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,19 @@ class Column:
     """The share of the steps that are averaged, counted from the end. 0 is the last step alone."""
     eval_key: str = ""
     """For a result of `eval`, its key there."""
+    benchmark: str = ""
+    """The source's name, without what was added to tell unlike results apart."""
+    parts: tuple["Column", ...] = ()
+    """The columns that this one averages."""
+
+    @property
+    def is_score(self) -> bool:
+        """Whether more is better."""
+        return bool(self.parts or SCORES.fullmatch(self.measure.title))
+
+    @property
+    def is_share(self) -> bool:
+        return bool(self.parts or SHARES.fullmatch(self.measure.title))
 
     @cached_property
     def _decimals(self) -> int | None:
@@ -87,14 +110,24 @@ class Column:
         return found
 
     def interval_over_problems(self, figure: Figure) -> tuple[float, float] | None:
-        """`eval`'s own interval, for a figure that rests on one evaluation."""
-        if not self.eval_key or len(figure.values) > 1:
+        """Return `eval`'s own interval. For several seeds, each bound is their mean, which errs on the wide side."""
+        bounds = [self._own_interval(run, figure.step) for run in figure.values]
+        if not self.eval_key or any(each is None for each in bounds):
             return None
-        (run,) = figure.values
-        for evaluation in run.evaluations:
-            if evaluation.step in (figure.step, None) and self.source in evaluation.sources:
-                return evaluation.sources[self.source].intervals.get(self.eval_key)
-        return None
+        low, high = np.mean(np.array(bounds), axis=0)
+        return low, high
+
+    def _own_interval(self, run: Run, step: float) -> tuple[float, float] | None:
+        if not self.parts:
+            results = (found.sources.get(self.source) for found in run.evaluations if found.step in (step, None))
+            return next((scores.intervals.get(self.eval_key) for scores in results if scores), None)
+        bounds = [part._own_interval(run, step) for part in self.parts]
+        if any(each is None for each in bounds):
+            return None
+        # Benchmarks are independent, so their distances to each bound add in squares.
+        means = np.array([np.interp(step, *part.measure.series[run]) for part in self.parts])
+        below, above = np.linalg.norm(np.array(bounds) - means[:, None], axis=0) / len(means)
+        return means.mean() - below, means.mean() + above
 
     def _last(self, runs: Sequence[Run], until: float) -> Figure | None:
         seeds = {run: self.measure.series[run] for run in runs if run in self.measure.series}
@@ -105,12 +138,26 @@ class Column:
         return Figure(end, {run: float(y[(x > start) & (x <= end)].mean()) for run, (x, y) in seeds.items()})
 
 
+def held_out_columns(comparison: Comparison) -> list[Column]:
+    """Arms that were not validated alike get columns of their own, so that none is measured against another."""
+    columns = []
+    for source in measures.data_sources(comparison.runs):
+        arms = [arm for arm in comparison.arms if source in measures.data_sources(arm.runs)]
+        for difference_text, runs in alike_runs(arms, VALIDATION).items():
+            name = qualified(source, difference_text)
+            columns += [Column(measure, name, benchmark=source) for measure in measures.held_out(runs, source)]
+    return columns
+
+
 def training_columns(comparison: Comparison) -> list[Column]:
     runs = comparison.runs
     columns = [Column(Measure("Rollouts", {run: run.rollouts for run in runs if run.rollouts}))]
-    for source in measures.data_sources(runs):
-        columns += [Column(measure, source) for measure in measures.held_out(runs, source)]
-    averaged = [measures.reward(runs)[0], *measures.entropies(runs)]
+    columns += held_out_columns(comparison)
+    reward = measures.reward(runs)[0]
+    for difference_text, alike in alike_runs(comparison.arms, REWARD).items():
+        series = {run: reward.series[run] for run in alike if run in reward.series}
+        columns.append(Column(Measure(reward.title, series), difference_text, last_share=LAST_SHARE))
+    averaged = measures.entropies(runs)
     averaged += [measures.titled(runs, name) for name in ("grpo/tied_share", "response_length/mean")]
     averaged += [measures.logged(name, runs, name) for name in comparison.metrics]
     columns += [Column(measure, last_share=LAST_SHARE) for measure in averaged]
@@ -119,20 +166,28 @@ def training_columns(comparison: Comparison) -> list[Column]:
 
 
 def evaluation_columns(comparison: Comparison) -> list[Column]:
-    """For each source: pass@1, pass@k at the largest k that all have, avg@n where it says more, and the lengths."""
+    """Each source has pass@1, pass@k at the largest k that all have, and the lengths.
+
+    It has avg@n and the mean reward where they say more, and no pass@k where that means nothing.
+    """
     columns = []
     for source, by_key in measures.evaluated(comparison.runs).items():
-        passes = measures.pass_at_each_k(by_key)
-        shared = [k for k, measure in passes.items() if measure.series.keys() == passes[min(passes)].series.keys()]
-        titles = {f"pass@{k}": f"pass@{k}" for k in shared[:1] + shared[-1:]}
-        for key, measure in by_key.items():
-            if re.fullmatch(r"avg@\d+", key) and not _repeats(measure, by_key.get("pass@1")):
-                titles[key] = key
-        titles |= {"mean_length": "Length", "truncated_share": "Truncated"}
-        for key, title in titles.items():
-            if key in by_key:
-                columns.append(Column(Measure(title, by_key[key].series), source, eval_key=key))
+        keys = [MEAN_REWARD]
+        if not measures.is_graded(source, by_key):
+            passes = measures.pass_at_each_k(by_key)
+            shared = [k for k, each in passes.items() if each.series.keys() == passes[min(passes)].series.keys()]
+            others = [key for key in by_key if re.fullmatch(rf"avg@\d+|{MEAN_REWARD}", key)]
+            keys = [f"pass@{k}" for k in dict.fromkeys(shared[:1] + shared[-1:])]
+            keys += [key for key in others if not _repeats(by_key[key], by_key.get("pass@1"))]
+        keys += ["mean_length", "truncated_share"]
+        columns += [evaluated_column(source, key, by_key[key]) for key in keys if key in by_key]
     return columns
+
+
+def evaluated_column(source: str, key: str, measure: Measure) -> Column:
+    run = next(iter(measure.series))
+    benchmark = next(found.sources[source].benchmark for found in run.evaluations if source in found.sources)
+    return Column(Measure(TITLES.get(key, key), measure.series), source, eval_key=key, benchmark=benchmark)
 
 
 def _repeats(measure: Measure, other: Measure | None) -> bool:

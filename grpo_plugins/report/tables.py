@@ -68,7 +68,7 @@ def _figure(column: Column, arm: Arm) -> Cell:
         return Cell()
     low, high = column.text(min(figure.values.values())), column.text(max(figure.values.values()))
     spread = [f"{low} to {high}"] if low != high else []
-    if own := column.interval_over_problems(figure):
+    if len(figure.values) == 1 and (own := column.interval_over_problems(figure)):
         spread = [column.interval_text(own)]
     return Cell(column.text(figure.mean), (*spread, *figure.caveats))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, ValueType
+from hydra.core.override_parser.types import Override, RangeSweep, ValueType
 from hydra.errors import HydraException
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
@@ -22,7 +22,6 @@ from grpo_plugins.errors import ConfigError
 
 MAX_ARMS = 200
 MAX_NAME = 100
-PLUGIN_KEYS = ("samplers", "shapers", "estimator", "advantage_shapers", "loss", "kl")
 
 
 @dataclass(frozen=True)
@@ -94,13 +93,25 @@ def _choices(override: Override, every: Sequence[Override]) -> list[Choice]:
         return [Choice(key, line, label="")]
     if override.value_type in (ValueType.GLOB_CHOICE_SWEEP, ValueType.INTERVAL_SWEEP):
         raise ConfigError(f"{line}: list the values, as in {key}=a,b.")
+    if isinstance(sweep := override.value(), RangeSweep):
+        _check_range(line, sweep)
     short = key.rpartition(".")[2]
     if sum(other.is_sweep_override() and other.key_or_group.rpartition(".")[2] == short for other in every) > 1:
         short = key
-    values = list(itertools.islice(override.sweep_string_iterator(), MAX_ARMS + 1))
+    values = list(override.sweep_string_iterator())
     if not values:
         raise ConfigError(f"{line} has no values.")
     return [Choice(key, f"{override.get_key_element()}={value}", f"{short}-{value}") for value in values]
+
+
+def _check_range(line: str, sweep: RangeSweep) -> None:
+    """Count it here, since Hydra builds the whole of a range that it shuffles."""
+    try:
+        count = len(list(itertools.islice(sweep.range(), MAX_ARMS + 1)))
+    except (HydraException, ValueError, ArithmeticError):
+        raise ConfigError(f"{line}: a range needs numbers, and a step that is not 0.") from None
+    if count > MAX_ARMS:
+        raise ConfigError(f"{line}: a sweep may have {MAX_ARMS} arms at most.")
 
 
 def _owner(key: str) -> str | None:
@@ -110,12 +121,12 @@ def _owner(key: str) -> str | None:
 
 def _plugins(block: DictConfig, choices: Sequence[Choice]) -> set[str]:
     """The names of the plugins that a recipe's `grpo` block selects, under these overrides."""
-    selection = {kind: block[kind] for kind in PLUGIN_KEYS}
+    selection = {str(kind): OmegaConf.select(block, str(kind), throw_on_resolution_failure=False) for kind in block}
     for choice in choices:
         if (kind := choice.key.removeprefix("grpo.")) in selection:
             selection[kind] = _parse(choice.line).value()
     names: set[str] = set()
-    for selected in selection.values():
+    for selected in selection.values():  # the keys that name no plugin do no harm here
         names.update(map(str, selected if isinstance(selected, list | ListConfig) else [selected]))
     return names
 

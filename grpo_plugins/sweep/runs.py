@@ -7,15 +7,19 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from grpo_plugins.core.metrics_log import read_records
+from grpo_plugins.dotted import flatten
 from grpo_plugins.errors import ConfigError, DataError
 from grpo_plugins.files import written_whole
+from grpo_plugins.provenance import LENGTH, TRAINING_DATA, differing, made_from, schedule_depends_on_length
+from grpo_plugins.report.settings import read_stored
 from grpo_plugins.sweep.arms import Arm
 
 FORMAT_VERSION = 1
 FINISHED = "finished"
 """An empty file that `train` leaves in the folder of a run that ended well."""
-LENGTH_KEYS = ("trainer.total_training_steps", "trainer.total_epochs")
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,7 @@ class Run:
 
     def record(self) -> dict[str, Any]:
         """The settings that the run was last started with, and its job if a queue took it."""
-        path = self.folder / "sweep.json"
-        try:
-            record = json.loads(path.read_bytes()) if path.exists() else {}
-        except ValueError as error:
-            raise DataError(f"Cannot read {path}: {error}") from None
-        return record
+        return read_stored(self.folder / "sweep.json")
 
     def note_start(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -72,13 +71,35 @@ class Run:
             return False
         if not self.record():
             raise ConfigError(f"{self.folder} holds a run that no sweep started. Choose another --out.")
-        changed = self.changed_settings()
-        if others := [key for key in changed if key not in LENGTH_KEYS]:
-            raise ConfigError(
-                f"{self.folder} was finished with other values of {', '.join(others)}. "
-                "Choose another --out, or remove that folder."
-            )
-        return not changed
+        changed, config = self.changed_settings(), read_stored(self.folder / "config.yaml")
+        if others := [key for key in changed if key not in LENGTH]:
+            self._refuse(f"other values of {', '.join(others)}")
+        # The settings name the same files as before, so those are read again.
+        if edited := differing(self._made_from(), made_from(config)):
+            self._refuse(f"other content in the files of {', '.join(edited)}")
+        return not [key for key in changed if self._is_lengthened(key, flatten(config))]
+
+    def _is_lengthened(self, key: str, config: dict[str, Any]) -> bool:
+        wanted = self.arm.settings().get(key, "")
+        if wanted == str(config.get(key)):
+            return False
+        if not wanted.isdecimal() or int(wanted) < (config.get(key) or 0):
+            self._refuse(f"{key}={config.get(key)}, which may only be raised")
+        if schedule_depends_on_length(config):
+            self._refuse(f"a learning rate that followed {key}, so it is not the start of a longer run")
+        return True
+
+    def _made_from(self) -> dict[str, Any]:
+        """Before 0.4.0, only the checkpoints recorded a run's data."""
+        if recorded := read_stored(self.folder / "run.json").get("made_from"):
+            return recorded
+        states = sorted(self.folder.glob("checkpoints/*/grpo_state.npz"), key=lambda path: path.stat().st_mtime_ns)
+        data = json.loads(np.load(states[-1])["record"].item()).get("data") if states else None
+        toy = "toy:" in str(made_from(read_stored(self.folder / "config.yaml"), [TRAINING_DATA]))
+        return {TRAINING_DATA: data} if data and not toy else {}
+
+    def _refuse(self, cause: str) -> None:
+        raise ConfigError(f"{self.folder} was finished with {cause}. Choose another --out, or remove that folder.")
 
 
 @lru_cache(maxsize=1024)

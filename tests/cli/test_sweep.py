@@ -1,6 +1,7 @@
 """`sweep` and `seed`. tests/queues has the sweep under a real Slurm and on a real Ray cluster."""
 
 import fcntl
+import json
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from support.runs import CLI, run
 from grpo_plugins import ConfigError
 from grpo_plugins.dotted import flatten
 from grpo_plugins.hosts.verl.run.seeds import apply_seed
+from grpo_plugins.provenance import made_from
 from grpo_plugins.sweep.arms import plan_arms
 from grpo_plugins.sweep.runs import FINISHED, Run
 
@@ -29,6 +31,8 @@ def test_a_baseline_runs_once_beside_another_methods_options():
     eps = "grpo.options.abc.eps3"
     expected = {"grpo": [], "abc_grpo_eps3-0.1": [f"{eps}=0.1"], "abc_grpo_eps3-0.3": [f"{eps}=0.3"]}
     assert arms("grpo,abc_grpo", f"{eps}=0.1,0.3") == expected
+    assert len(arms("grpo,deepseek_v32", "grpo.options.off_policy_mask.delta=0.1,0.5")) == 3
+    assert len(arms("grpo", "grpo.corrections=[],[icepop]", "grpo.options.icepop.low=0.1,0.5")) == 3
     shapers = arms("grpo", "grpo.shapers=[],[overlong]", "grpo.options.overlong.factor=2")
     assert list(shapers.values()) == [
         ["grpo.shapers=[]"],
@@ -52,6 +56,10 @@ def test_any_value_stays_text_and_gets_a_folder_of_its_own():
         ("grpo seed=1,2", "use --seeds"),
         ("grpo a=interval(0,1)", "list the values"),
         ("grpo a=range(0,1000000000)", "200 arms"),
+        ("grpo a=shuffle(range(0,1e18))", "200 arms"),
+        ("grpo a=range(1,5,0)", "step that is not 0"),
+        ("grpo a=range(1,5,0.0)", "step that is not 0"),
+        ("grpo a=range(1,nan)", "needs numbers"),
         ("grpo a=1,2 a=3", "twice"),
         ("grpo a=1,,2", "Cannot read the override"),
     ],
@@ -74,6 +82,46 @@ def test_a_finished_run_may_be_lengthened_but_not_otherwise_changed(tmp_path):
     for change, key in (({"rate": 2}, "optim.lr"), ({"loss": "abc"}, "grpo.loss")):
         with pytest.raises(ConfigError, match=f"other values of {key}"):
             planned(**change).is_done()
+
+
+def finished_run(folder, steps, schedule="constant"):
+    """Return a function that plans the same run with another length."""
+
+    def planned(steps):
+        return Run(*plan_arms("grpo", [f"trainer.total_training_steps={steps}"]), 1, folder)
+
+    config = {
+        "data": {"train_files": str(folder / "train"), "val_files": [str(folder / "val")]},
+        "reward": {"custom_reward_function": {"path": str(folder / "reward")}},
+        "actor_rollout_ref": {"actor": {"optim": {"lr_scheduler_type": schedule}}},
+        "trainer": {"total_training_steps": steps},
+    }
+    for name in ("train", "val", "reward"):
+        (folder / name).write_text("first")
+    (started := planned(steps)).note_start()
+    OmegaConf.save(config, started.folder / "config.yaml")
+    (started.folder / "run.json").write_text(json.dumps({"made_from": made_from(config)}))
+    (started.folder / FINISHED).touch()
+    return planned
+
+
+@pytest.mark.parametrize("name", ["train", "val", "reward"])
+def test_a_sweep_does_not_go_on_after_one_of_its_files_has_changed(tmp_path, name):
+    planned = finished_run(tmp_path, 5)
+    (tmp_path / name).write_text("first")
+    assert planned(5).is_done()
+    (tmp_path / name).write_text("second")
+    with pytest.raises(ConfigError, match=rf"other content in the files of \S*{name}"):
+        planned(5).is_done()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "steps", "message"),
+    [("constant", 3, "only be raised"), ("constant", "null", "only be raised"), ("cosine", 9, "learning rate")],
+)
+def test_a_finished_run_must_be_the_start_of_the_longer_one(tmp_path, schedule, steps, message):
+    with pytest.raises(ConfigError, match=message):
+        finished_run(tmp_path, 5, schedule)(steps).is_done()
 
 
 @pytest.mark.parametrize("machine", ["fsdp", "megatron"])

@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from omegaconf import OmegaConf
@@ -9,10 +10,12 @@ from support.settings import configured
 
 from grpo_plugins.cli.evaluate import evaluate
 from grpo_plugins.data.settings import Task
-from grpo_plugins.errors import ConfigError
-from grpo_plugins.evaluation.problems import read_problems
+from grpo_plugins.errors import ConfigError, DataError
+from grpo_plugins.evaluation.references import require_math
+from grpo_plugins.evaluation.results import problem_digests
 from grpo_plugins.evaluation.settings import EvalSettings
-from grpo_plugins.evaluation.subject import find_subject
+from grpo_plugins.evaluation.subject import find_subject, find_subjects
+from grpo_plugins.hosts.verl.evaluation.engines import Evaluation
 from grpo_plugins.hosts.verl.evaluation.recipe import EvaluationRecipe, check_evaluation, sampling_of
 from grpo_plugins.hosts.verl.launch import prepare_launch
 from grpo_plugins.hosts.verl.settings import MODEL, ROLLOUT, get
@@ -36,8 +39,8 @@ def data(tmp_path):
 def make_run(tmp_path):
     """Checkpoints at steps 2 and 10, whose Hugging Face copies are the toy model."""
 
-    def make(line=CLUSTER, export="actor/huggingface"):
-        run, model = tmp_path / "run", toy_asset("toy_math", "model")
+    def make(line=CLUSTER, export="actor/huggingface", name="run"):
+        run, model = tmp_path / name, toy_asset("toy_math", "model")
         config = configured(f"{line} {MODEL}.path={model}")
         settings = {name: OmegaConf.to_container(config[name], resolve=True) for name in SECTIONS}
         for step in (2, 10):
@@ -56,14 +59,14 @@ def make_run(tmp_path):
     return make
 
 
+def engines(name, data, *overrides, **options):
+    settings = EvalSettings(files=(data,), overrides=overrides, **{"n": 4, **options})
+    return Evaluation(find_subjects(str(name))[0], settings, data.parent).checked_engines(prepare_launch)
+
+
 def checked(name, data, *overrides, **options):
-    subject, out = find_subject(str(name)), data.parent
-    recipe = EvaluationRecipe(subject, EvalSettings(files=(data,), overrides=overrides, **{"n": 4, **options}))
-    pq.write_table(read_problems([data], recipe.task)[0], out / "problems.parquet")
-    (out / "eval.yaml").write_text(recipe.as_yaml(out / "problems.parquet", out / "generations"))
-    config = prepare_launch(str(out / "eval.yaml"), recipe.overrides, out / "out").config
-    check_evaluation(config, subject)
-    return config
+    (engine,) = engines(name, data, *overrides, **options)
+    return engine.launch.config
 
 
 def test_a_run_a_checkpoint_and_a_model_are_told_apart(make_run, tmp_path):
@@ -101,7 +104,10 @@ def test_a_runs_own_reward_and_validation_sampling_move_to_another_machine(make_
         "reward.custom_reward_function.path=pkg://grpo_plugins.toys.arithmetic reward.custom_reward_function.name=score"
     )
     run = make_run(f"{CLUSTER} {toy} {ROLLOUT}.val_kwargs.temperature=0.6 {ROLLOUT}.val_kwargs.top_p=0.95")
-    config = checked(run, data, "+machine=cpu")
+    (engine,) = engines(run, data, "+machine=cpu")
+    config = engine.launch.config
+    assert engine.conditions["reward"] == "score in grpo_plugins.toys.arithmetic"
+    assert not [word for word in engine.command if "task=" in word]
     assert (config.reward.custom_reward_function.name, get(config, f"{ROLLOUT}.name")) == ("score", "transformers")
     assert sampling_of(config) == {"temperature": 0.6, "top_p": 0.95, "top_k": -1, "max_tokens": 8}
     assert EvaluationRecipe(find_subject(str(run)), EvalSettings(files=(data,), n=1, task="math")).task == Task.math
@@ -138,3 +144,73 @@ def test_nothing_is_written_into_the_run_or_over_earlier_results(make_run, data,
     (tmp_path / "eval.json").write_text("{}")
     with pytest.raises(ConfigError, match=r"already holds eval\.json"):
         evaluate(str(run), data=[data], out=tmp_path)
+
+
+def test_a_sweeps_runs_and_their_base_share_an_engine_and_the_longest_limit(make_run, data, tmp_path):
+    make_run(f"{CLUSTER} actor_rollout_ref.actor.fsdp_config.seed=1", name="sweep/base/seed-1")
+    make_run(f"{CLUSTER} data.max_response_length=20", name="sweep/long/seed-1")
+    (make_run(name="sweep/long/seed-2") / "sweep.json").write_text("{}")
+    assert "seed-2, which has not finished" in find_subjects(str(tmp_path / "sweep"))[1][0]
+    (engine,) = engines(tmp_path / "sweep", data)
+    assert list(engine.generations) == ["base-2", "base/seed-1", "long/seed-1"]
+    assert engine.conditions["sampling"]["max_tokens"] == 20
+    shards = [each.shards for each in engine.launch.config.evaluation.weights]
+    assert shards == [
+        None,
+        *(f"{tmp_path}/sweep/{arm}/seed-1/checkpoints/global_step_10/actor" for arm in ("base", "long")),
+    ]
+
+
+def test_runs_that_sample_in_different_ways_are_not_evaluated_so(make_run, data, tmp_path):
+    make_run(name="sweep/cold/seed-1")
+    make_run(f"{CLUSTER} {ROLLOUT}.temperature=1.2", name="sweep/hot/seed-1")
+    with pytest.raises(ConfigError, match="cold/seed-1 and hot/seed-1 were trained with different temperature"):
+        engines(tmp_path / "sweep", data)
+
+
+def test_a_toy_run_finds_its_files_after_their_folder_has_gone(make_run):
+    gone = "/gone/grpo-plugins/toy_math-0123456789ab/val.parquet"
+    subject = find_subject(str(make_run(f"{CLUSTER} data.val_files={gone}")))
+    assert subject.validation_files() == (toy_asset("toy_math", "val.parquet"),)
+
+
+def problems(*references, **columns):
+    row = {"prompt": [{"role": "user", "content": "?"}], "data_source": "set", "eval_source": "set", **columns}
+    return pa.Table.from_pylist([row | {"reward_model": {"ground_truth": reference}} for reference in references])
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        problems('["assert add(1, 2) == 3"]'),
+        problems('[{"input": "1 2", "output": "3"}]'),
+        problems("def add(a, b):\n    return a + b"),
+        problems("The writer should weigh both sides, give an example of each, and then decide."),
+        problems("Paris", ability="fact-reasoning"),
+        problems("15", data_source="toy_math"),
+    ],
+)
+def test_other_problems_are_not_graded_as_math_unasked(table):
+    with pytest.raises(DataError, match="do not look like math"):
+        require_math(table, ["math", "toy_math"])
+
+
+def test_the_math_reward_grades_other_problems_only_if_it_is_named(data):
+    model = toy_asset("toy_math", "model")
+    require_math(problems(r"\frac{1}{2}", r"\{1, 2\}", r"\text{Evelyn}", ability="MATH"), ["math"])
+    pq.write_table(problems("assert f(1) == 2"), code := data.with_name("code.parquet"))
+    with pytest.raises(DataError, match="do not look like math"):
+        engines(model, code)
+    assert engines(model, code, task="math")[0].conditions["reward"] == "math"
+
+
+def test_a_prepared_file_brings_its_tasks_reward(data):
+    pq.write_table(problems("15", data_source="toy_math"), toy := data.with_name("toy.parquet"))
+    assert EvaluationRecipe(find_subject("any"), EvalSettings(files=(toy,), n=1)).overrides == ["+task=toy_math"]
+    with pytest.raises(ConfigError, match="one at a time"):
+        EvaluationRecipe(find_subject("any"), EvalSettings(files=(toy, data), n=1))
+
+
+def test_problems_are_known_by_their_content_in_any_order():
+    digests = [problem_digests(problems(*references))["set"] for references in ("12", "21", "13")]
+    assert digests[0] == digests[1] != digests[2]

@@ -28,7 +28,7 @@ def generations(tmp_path):
 def test_pass_at_k_is_the_mean_over_every_choice_of_k_responses(generations):
     sources = score_sources(read_generations(generations), 6)
     easy, hard = sources["=easy"], sources["hard"]
-    assert list(easy["intervals"]) == ["pass@1", "pass@2", "pass@4", "pass@6", "avg@6"]
+    assert list(easy["intervals"]) == ["pass@1", "pass@2", "pass@4", "pass@6", "avg@6", "mean_reward"]
     for k in (1, 2, 4, 6):
         chosen = [any(subset) for uid in ("p0", "p1") for subset in combinations(OUTCOMES[uid], k)]
         assert easy[f"pass@{k}"] == pytest.approx(np.mean(chosen))
@@ -37,6 +37,20 @@ def test_pass_at_k_is_the_mean_over_every_choice_of_k_responses(generations):
     assert "16.7% of the samples failed" in summary(sources)
     with pytest.raises(DataError, match="has 6 responses, and 8"):
         score_sources(read_generations(generations), 8)
+
+
+@pytest.mark.parametrize(
+    ("scores", "bounds"),
+    [([0.5, 0.7, 0.8, 0.9], [0.347, 0.882]), ([5, 7, 8, 9], [4.532, 9.968])],  # 7.25 -+ 3.182 x 1.708 / 2
+)
+def test_a_reward_with_degrees_gets_its_mean_and_no_pass_at_k(tmp_path, scores, bounds):
+    line = {"source": "essays", "length": 1, "truncated": False, "failed": False}
+    lines = [line | {"uid": f"p{place}_0_0", "score": score, "acc": score} for place, score in enumerate(scores)]
+    (path := tmp_path / "generations.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    sources = score_sources(read_generations(path), 1)
+    assert sources["essays"]["intervals"]["mean_reward"] == pytest.approx(bounds, abs=1e-3)
+    assert f"mean reward   {np.mean(scores):.3f}   95% interval {bounds[0]}" in summary(sources)
+    assert "pass@1" not in summary(sources)
 
 
 def test_plan_reads_both_files(generations, tmp_path):

@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 import sys
 
@@ -51,11 +53,12 @@ def write_log(tmp_path):
 def write_run(write_log):
     """`typed` settings come from the command line, and `config` ones from anywhere else."""
 
-    def write(name, steps=({"grpo/reward": 0.5},), typed=None, config=None, method=None, **choices):
+    def write(name, steps=({"grpo/reward": 0.5},), typed=None, config=None, method=None, record=None, **choices):
         folder = write_log(f"{name}/metrics.jsonl", steps).parent
         settings = BASE | {"run_dir": str(folder)} | (typed or {}) | (config or {})
         (folder / "config.yaml").write_text(yaml.dump(nested(settings), sort_keys=False))
-        (folder / "run.json").write_text(json.dumps({"format_version": 1, "method": method or {"grpo.loss": "ppo"}}))
+        described = {"format_version": 1, "method": method or {"grpo.loss": "ppo"}} | (record or {})
+        (folder / "run.json").write_text(json.dumps(described))
         if choices:
             overrides = [f"{key}={value}" for key, value in (typed or {}).items()]
             (folder / "hydra/.hydra").mkdir(parents=True)
@@ -86,5 +89,26 @@ def report(command):
     def call(*arguments, out="page.html"):
         status, *streams = command(*arguments, "--out", out)
         return status, "".join(streams)
+
+    return call
+
+
+@pytest.fixture
+def sweep(write_run):
+    """Two arms of three seeds. With the same seed, the second is ahead by 0.1, 0.2 and 0.3."""
+    for seed in (1, 2, 3):
+        for recipe, gain in (("grpo", 0), ("dapo", 0.1)):
+            steps = [{"grpo/reward": 0, "mine": 0}, {"grpo/reward": seed * (0.1 + gain), "mine": seed}]
+            config = {"n": gain, "actor_rollout_ref.model.path": "base"}
+            write_run(f"sweep/{recipe}/seed-{seed}", steps, typed={"seed": seed}, config=config, recipe=recipe)
+    return "sweep"
+
+
+@pytest.fixture
+def table(command):
+    def call(*arguments):
+        status, out, err = command(*arguments, "--table", "csv")
+        assert status == 0, err
+        return {row["Arm"]: row for row in csv.DictReader(io.StringIO(out))}
 
     return call

@@ -2,44 +2,15 @@
 
 import csv
 import io
-import json
 import re
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
+from support.evaluations import write_evaluation
 
 HOSTILE = "=1+1;@x|*a* _b_ `c` [d](e) <i>&amp; $f$ \\g{h} 5% #~^ --\nhttp://x www.x"
-
-
-@pytest.fixture
-def sweep(write_run):
-    """Two arms of three seeds. With the same seed, the second is ahead by 0.1, 0.2 and 0.3."""
-    for seed in (1, 2, 3):
-        for recipe, gain in (("grpo", 0), ("dapo", 0.1)):
-            steps = [{"grpo/reward": 0, "mine": 0}, {"grpo/reward": seed * (0.1 + gain), "mine": seed}]
-            write_run(f"sweep/{recipe}/seed-{seed}", steps, typed={"seed": seed}, config={"n": gain}, recipe=recipe)
-    return "sweep"
-
-
-@pytest.fixture
-def table(command):
-    def call(*arguments):
-        status, out, err = command(*arguments, "--table", "csv")
-        assert status == 0, err
-        return {row["Arm"]: row for row in csv.DictReader(io.StringIO(out))}
-
-    return call
-
-
-def write_evaluation(name, run, rate, step=2, source="aime", **changes):
-    scores = {"problems": 30, "pass@1": rate, "pass@2": 1.5 * rate, "avg@2": rate, "intervals": {"pass@1": [0.01, 0.9]}}
-    record = {"format_version": 1, "model": "base", "run": run and str(Path(run).absolute()), "step": step, "n": 2}
-    record["sources"] = {source: scores | {"mean_length": 700, "truncated_share": 0}}
-    Path(name).mkdir(parents=True)
-    Path(name, "eval.json").write_text(json.dumps(record | changes))
-    Path(name, "generations.jsonl").write_text('{"input": "x", "score": 1}\n')
 
 
 @pytest.mark.parametrize("baseline", ["grpo", "sweep/grpo"])
@@ -64,7 +35,7 @@ def test_the_page_and_the_text_tables_show_the_same_interval(sweep, command):
     assert f"--table markdown\n{out}```" in (Path(__file__).parents[2] / "docs/report.md").read_text()
     assert "+0.200<small>[-0.048, +0.448]</small>" in Path("p.html").read_text()
     latex = command(sweep, "--baseline", "grpo", "--table", "latex")[1]
-    assert "dapo & 3 & 2 & 0.400 $\\pm$ 0.200 \\\\\nminus grpo &  &  & +0.200 {[}$-$0.048, +0.448] \\\\" in latex
+    assert "minus grpo & +0.200 \\\\[-3pt]\n & {\\scriptsize {[}$-$0.048, +0.448]} \\\\[2pt]" in latex
 
 
 def test_a_sweep_over_what_pooling_ignores_keeps_its_arms(write_run, table):
@@ -123,7 +94,7 @@ def test_names_stay_text_in_each_format(write_run, command):
     parser = MarkdownIt("commonmark").enable(["table", "strikethrough"])
     cells = [token.children for token in parser.parse(command(*arguments, "markdown")[1]) if token.type == "inline"]
     assert {part.type for cell in cells for part in cell} == {"text"}
-    assert {name, f"Held-out accuracy ({name})"} <= {cell[0].content for cell in cells}
+    assert [cell[0].content for cell in cells[:3]] == ["Arm", f"{name} (pass@1)", name]
 
     label = command(*arguments, "latex")[1].splitlines()[4].split(" & ")[0]
     assert not re.search(r"[\\#$%&_^~<>|]|--", re.sub(r"\\text[a-z]+\{\}|\\[#$%&_{}]", "", label))
@@ -140,6 +111,9 @@ def test_names_stay_text_in_each_format(write_run, command):
         ("sweep --table csv --baseline ppo", "The labels are 'dapo', 'grpo'"),
         ("sweep --table csv --baseline sweep", "not one arm's label or folder"),
         ("sweep --table csv --metric mien", "Did you mean mine"),
+        ("sweep --table csv --columns rewrd", "Did you mean reward"),
+        ("sweep --table csv --columns average", "needs two benchmarks"),
+        ("sweep --out p.html --columns reward", "no effect without --table"),
         ("sweep --charts sweep", "is not empty"),
         ("newer --table csv", "has format version 2. Upgrade"),
         ("broken --table csv", "is not a result of `grpo-plugins eval` (sources"),

@@ -13,6 +13,7 @@ from transfer_queue import KVBatchMeta
 from verl.utils import tensordict_utils as tu
 
 from grpo_plugins.evaluation.problems import SOURCE_COLUMN
+from grpo_plugins.evaluation.results import UNFINISHED
 from grpo_plugins.hosts.common.outcomes import accuracy
 from grpo_plugins.hosts.verl.stored_rows import StoredRows, row_sums
 
@@ -20,21 +21,30 @@ _FAILED = {"input": "", "output": "", "score": 0.0, "acc": 0.0, "length": 0, "tr
 
 
 def write_generations(trainer: Any) -> dict[str, float]:
-    config = trainer.config
-    if shards := config.evaluation.get("shards"):
-        trainer.checkpoint_manager.sleep_replicas()
-        trainer.actor_rollout_wg.load_checkpoint(local_path=shards, del_local_after_load=False)
-        trainer.checkpoint_manager.update_weights(trainer.global_steps)
-    n = config.actor_rollout_ref.rollout.val_kwargs.n
+    """Generate with each set of weights in turn. One with no shards is the model as loaded, and so comes first."""
+    problems = 0
+    for weights in trainer.config.evaluation.weights:
+        if weights.shards:
+            trainer.checkpoint_manager.sleep_replicas()
+            trainer.actor_rollout_wg.load_checkpoint(local_path=weights.shards, del_local_after_load=False)
+            trainer.checkpoint_manager.update_weights(trainer.global_steps)
+        path = Path(weights.generations)
+        problems += _write(trainer, path.with_suffix(UNFINISHED), weights.step)
+        path.with_suffix(UNFINISHED).replace(path)
+    return {"grpo/evaluated_problems": problems}
+
+
+def _write(trainer: Any, path: Path, step: int) -> int:
+    n = trainer.config.actor_rollout_ref.rollout.val_kwargs.n
     problems = succeeded = 0
-    with Path(config.evaluation.generations).open("wb") as file:
+    with path.open("wb") as file:
         for columns in trainer.val_dataloader:
             sources = columns.pop(SOURCE_COLUMN)
             uids = [f"p{problems + position}" for position in range(len(sources))]
             responses = _responses(trainer, _generate(trainer, columns, uids))
             answers = columns.get("reward_model", [None] * len(uids))
             for uid, source, answer in zip(uids, sources, answers, strict=True):
-                problem = {"source": source, "step": config.evaluation.step, "gts": (answer or {}).get("ground_truth")}
+                problem = {"source": source, "step": step, "gts": (answer or {}).get("ground_truth")}
                 for draw in range(n):
                     line = {"uid": f"{uid}_{draw}_0", **problem, **responses.get((uid, draw), _FAILED)}
                     file.write(orjson.dumps(line, str, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
@@ -43,7 +53,7 @@ def write_generations(trainer: Any) -> dict[str, float]:
             if succeeded < problems * n / 2:  # No need to go on: this raises, with the cause.
                 trainer.agent_loop_manager.check_validation()
     trainer.agent_loop_manager.check_validation()
-    return {"grpo/evaluated_problems": problems}
+    return problems
 
 
 def _generate(trainer: Any, columns: dict[str, Any], uids: list[str]) -> KVBatchMeta:
@@ -69,7 +79,7 @@ def _responses(trainer: Any, batch: KVBatchMeta) -> dict[tuple[str, int], dict[s
     rows = StoredRows(batch)
     stored = rows.fetch("prompts", "responses", "rm_scores", "extra_fields")
     prompts, outputs = stored["prompts"].unbind(), stored["responses"].unbind()
-    rewards, lengths = row_sums(stored["rm_scores"]).tolist(), rows.response_lengths.tolist()
+    rewards, lengths = row_sums(stored["rm_scores"]).tolist(), rows.own_lengths().tolist()
     reported = [(extra.get("reward_extra_info") or {}).get("acc") for extra in stored["extra_fields"]]
     truncated = rows.truncated(trainer.config.actor_rollout_ref.rollout.response_length, trainer.end_tokens).tolist()
     responses: dict[tuple[str, int], dict[str, Any]] = {}

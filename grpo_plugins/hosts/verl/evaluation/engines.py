@@ -1,0 +1,165 @@
+"""Plans an evaluation of one or several models: the same problems and settings for all, on as few engines as serve."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet
+from omegaconf import DictConfig
+
+from grpo_plugins.core.packages import BUILT_IN
+from grpo_plugins.core.recipe_files import members
+from grpo_plugins.data.settings import Task
+from grpo_plugins.errors import ConfigError
+from grpo_plugins.evaluation.problems import overlap_notes, read_problems
+from grpo_plugins.evaluation.references import require_math
+from grpo_plugins.evaluation.results import UNFINISHED, problem_digests, write_results
+from grpo_plugins.evaluation.settings import EvalSettings
+from grpo_plugins.evaluation.subject import Subject
+from grpo_plugins.hosts.verl.evaluation.recipe import EvaluationRecipe, check_evaluation, keeps_the_machine, sampling_of
+from grpo_plugins.hosts.verl.launch import Launch
+from grpo_plugins.hosts.verl.reward_plugins import selected_reward
+from grpo_plugins.hosts.verl.settings import get
+from grpo_plugins.provenance import PROMPTING, REWARD, REWARD_FILE, REWARD_NAME, content, made_from
+from grpo_plugins.toys.assets import located
+
+
+@dataclass(frozen=True)
+class Engine:
+    """One start of verl, which evaluates its models in turn."""
+
+    folder: Path
+    generations: dict[str, Path]
+    """Where it writes each model's responses, by the model's label."""
+    launch: Launch
+    conditions: dict[str, Any]
+    """What eval.json records of how the responses were drawn and scored."""
+
+    @property
+    def command(self) -> list[str]:
+        return [*self.launch.command, "run_dir=null"]
+
+
+class Evaluation:
+    def __init__(self, subjects: Mapping[str, Subject], settings: EvalSettings, out: Path) -> None:
+        """`subjects` are by their label, which is also the folder for their results under `out`."""
+        self._subjects, self._out, self._n = dict(subjects), out, settings.n
+        given_data = bool(settings.files)
+        settings = replace(settings, files=settings.files or _validation_files(subjects))
+        if len(subjects) > 1:
+            settings = _with_the_longest_limit(settings, subjects)
+            if keeps_the_machine(settings.overrides):
+                self._subjects = {label: subject.as_shards() for label, subject in subjects.items()}
+        self._recipes = {label: EvaluationRecipe(subject, settings) for label, subject in self._subjects.items()}
+        first = next(iter(self._recipes.values()))
+        self.problems, self._notes = read_problems(settings.files, first.task)
+        if first.task == Task.math and given_data and not first.reward_was_chosen:
+            require_math(self.problems, members("task"))
+        self._digests = problem_digests(self.problems)
+        self._overlaps = _overlaps(self.problems, subjects)
+
+    @property
+    def responses_each(self) -> int:
+        return len(self.problems) * self._n
+
+    def checked_engines(self, check: Callable[[str, list[str], Path], Launch]) -> list[Engine]:
+        """Models share an engine if their recipes differ only in the weights that are loaded over the model."""
+        problems = self._out / "verl" / "problems.parquet"
+        problems.parent.mkdir(exist_ok=True)
+        pyarrow.parquet.write_table(self.problems, problems)
+        groups: dict[tuple[str, ...], list[str]] = {}
+        for label, recipe in self._recipes.items():
+            groups.setdefault((recipe.as_yaml(problems, {}), *recipe.overrides), []).append(label)
+        engines = []
+        for number, labels in enumerate(groups.values(), start=1):
+            folder = problems.parent if len(groups) == 1 else problems.with_name(f"engine-{number}")
+            folder.mkdir(exist_ok=True)
+            generations = {label: folder / f"generations-{place}.jsonl" for place, label in enumerate(labels)}
+            for path in generations.values():
+                path.unlink(missing_ok=True)
+                path.with_suffix(UNFINISHED).unlink(missing_ok=True)
+            recipe, weights = self._recipes[labels[0]], {generations[label]: self._subjects[label] for label in labels}
+            (folder / "eval.yaml").write_text(recipe.as_yaml(problems, weights), encoding="utf-8")
+            launch = check(str(folder / "eval.yaml"), recipe.overrides, folder)
+            for subject in weights.values():
+                check_evaluation(launch.config, subject)
+            engines.append(Engine(folder, generations, launch, self._conditions(launch.config)))
+            _require_alike(engines[0], engines[-1])
+        return engines
+
+    def describe(self, engine: Engine) -> list[str]:
+        call = engine.launch.reward_failure or engine.launch.findings.get("reward")
+        rows = {
+            "model": ", ".join(label or subject.weights for label, subject in self._subjects.items()),
+            "samples": f"{len(self.problems):,} problems x {self._n}",
+            "sampling": ", ".join(f"{key}={value}" for key, value in engine.conditions["sampling"].items()),
+            "reward": ": ".join(filter(None, [engine.conditions["reward"], call])),
+        }
+        overlaps = dict.fromkeys(line for lines in self._overlaps.values() for line in lines)
+        return [*self._notes, *overlaps, *(f"{key:<10}{value}" for key, value in rows.items())]
+
+    def write_results(self, engine: Engine) -> dict[str, dict[str, Any]]:
+        """Score each model whose generations are whole."""
+        results = {}
+        for label, path in engine.generations.items():
+            if path.exists():
+                record = engine.conditions | {"notes": [*self._notes, *self._overlaps.get(label, [])]}
+                results[label] = write_results(path, self._out / label, self._subjects[label], record, self._digests)
+        return results
+
+    def _conditions(self, config: DictConfig) -> dict[str, Any]:
+        inputs = made_from(config, (*REWARD, *PROMPTING))
+        if "pkg://grpo_plugins." in str(inputs[REWARD_FILE]):  # it is known by name, and each release may mend it
+            inputs[BUILT_IN] = version(BUILT_IN)
+        return {"n": self._n, "sampling": sampling_of(config), "reward": _reward_name(config), "made_from": inputs}
+
+
+def _reward_name(config: DictConfig) -> str:
+    if plugin := selected_reward(config):
+        return plugin.name
+    if path := get(config, REWARD_FILE):
+        return f"{get(config, REWARD_NAME)} in {path.removeprefix('pkg://')}"
+    if get(config, "reward.reward_model.enable"):
+        return f"model {get(config, 'reward.reward_model.model_path')}"
+    return "that verl has for each data_source"
+
+
+def _validation_files(subjects: Mapping[str, Subject]) -> tuple[Path, ...]:
+    choices = {
+        tuple(content(str(file)) for file in files): files for files in map(Subject.validation_files, subjects.values())
+    }
+    if len(choices) > 1:
+        raise ConfigError("The runs were validated on different files. Name the problems with --data.")
+    return next(iter(choices.values()))
+
+
+def _overlaps(problems: pyarrow.Table, subjects: Mapping[str, Subject]) -> dict[str, list[str]]:
+    """Return warnings about the problems that each run was trained on. Runs with the same data share one search."""
+    search = cache(partial(overlap_notes, problems))
+    warnings = {}
+    for label, subject in subjects.items():
+        if subject.run and subject.run_settings and (files := subject.run_settings["data"]["train_files"]):
+            names = tuple(map(located, [files] if isinstance(files, str) else files))
+            warnings[label] = search(names, subject.run_settings["data"].get("prompt_key", "prompt"))
+    return warnings
+
+
+def _with_the_longest_limit(settings: EvalSettings, subjects: Mapping[str, Subject]) -> EvalSettings:
+    """A shorter limit would cut off the responses of the runs that were trained to write more."""
+    limits = {
+        (each.run_settings or {})["actor_rollout_ref"]["rollout"]["response_length"] for each in subjects.values()
+    }
+    return replace(settings, max_tokens=settings.max_tokens or max(limits))
+
+
+def _require_alike(first: Engine, other: Engine) -> None:
+    ours, theirs = (engine.conditions["sampling"] | engine.conditions["made_from"] for engine in (first, other))
+    if keys := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+        raise ConfigError(
+            f"{list(first.generations)[-1]} and {list(other.generations)[-1]} were trained with different "
+            f"{', '.join(keys)}, so their scores could not be compared. Choose one value for all: with --temperature, "
+            "--top-p, --task or an override."
+        )
