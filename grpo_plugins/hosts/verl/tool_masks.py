@@ -7,6 +7,10 @@ from verl.trainer.ppo.v1 import AgentLoopManagerTQ, AgentLoopWorkerTQ
 
 
 class Worker(AgentLoopWorkerTQ.__ray_actor_class__):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Ray would send the worker a copy of an inherited __init__, in which super() no longer finds its class.
+        super().__init__(*args, **kwargs)
+
     async def _compute_score(self, outputs: list[Any], kwargs: dict) -> None:
         await super()._compute_score(outputs, kwargs | {"response_mask": outputs[-1].response_mask})
 
