@@ -33,7 +33,7 @@ from grpo_plugins.hosts.verl.learner.savings import Savings
 from grpo_plugins.hosts.verl.learner.verl_estimator import verl_advantages
 from grpo_plugins.hosts.verl.learner.worker import Update
 from grpo_plugins.hosts.verl.loss_metrics import verl_metric_names
-from grpo_plugins.hosts.verl.settings import CORRECTION, attention_of, get
+from grpo_plugins.hosts.verl.settings import CORRECTION, attention_of, get, updates_per_rollout
 from grpo_plugins.hosts.verl.stored_rows import StoredRows, row_sums
 
 Stage = Callable[[KVBatchMeta, dict], Any]
@@ -50,10 +50,13 @@ class Learner:
     method: Method
     savings: Savings
     end_tokens: list[int]
-    updates: int
-    """Mini-batches in each batch that verl hands over."""
     ranks: dict[str, int]
     """The data-parallel ranks of the `actor`, the `rollout` (old log-probs) and any separate `ref`."""
+
+    @property
+    def updates(self) -> int:
+        """Mini-batches in each batch that verl hands over. `separate_async` hands them over one by one."""
+        return 1 if self.method.config.trainer == "separate_async" else updates_per_rollout(self.config)
 
 
 class Step:
