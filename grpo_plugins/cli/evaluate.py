@@ -78,8 +78,8 @@ def _evaluate(model: str, settings: EvalSettings, out: Path) -> dict[str, dict[s
     with importing_verl():
         from grpo_plugins.cli.process import locked_log
         from grpo_plugins.evaluation.results import check_out
-        from grpo_plugins.evaluation.subject import find_subjects
         from grpo_plugins.hosts.verl.evaluation.engines import Evaluation
+        from grpo_plugins.hosts.verl.evaluation.subjects import find_subjects
 
         subjects, notes = find_subjects(model)
         check_out(out, subjects)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import orjson
 
+from grpo_plugins.core.pass_rates import reported_ks, solved
 from grpo_plugins.errors import DataError
-from grpo_plugins.hosts.common.metrics import reported_ks, solved
 from grpo_plugins.report.evaluations import MEAN_REWARD
 from grpo_plugins.report.export import as_csv
 from grpo_plugins.report.intervals import mean_interval

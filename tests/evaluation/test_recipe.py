@@ -5,7 +5,9 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from omegaconf import OmegaConf
+from safetensors.torch import save_file
 from support.settings import configured
 
 from grpo_plugins.cli.evaluate import evaluate
@@ -14,9 +16,9 @@ from grpo_plugins.errors import ConfigError, DataError
 from grpo_plugins.evaluation.references import require_math
 from grpo_plugins.evaluation.results import problem_digests
 from grpo_plugins.evaluation.settings import EvalSettings
-from grpo_plugins.evaluation.subject import find_subject, find_subjects
 from grpo_plugins.hosts.verl.evaluation.engines import Evaluation
 from grpo_plugins.hosts.verl.evaluation.recipe import EvaluationRecipe, check_evaluation, sampling_of
+from grpo_plugins.hosts.verl.evaluation.subjects import find_subject, find_subjects
 from grpo_plugins.hosts.verl.launch import prepare_launch
 from grpo_plugins.hosts.verl.settings import MODEL, ROLLOUT, get
 from grpo_plugins.toys.assets import toy_asset
@@ -117,6 +119,22 @@ def test_a_checkpoint_in_the_engines_format_needs_the_same_ranks(make_run, data)
     run = make_run(export=None)
     with pytest.raises(ConfigError, match="saved by 16 ranks, and cannot be loaded by 8"):
         checked(run, data, "trainer.nnodes=1")
+    with pytest.raises(ConfigError, match=r"Leave out \+machine"):
+        checked(run, data, "+machine=cpu")
+
+
+def test_a_lora_run_keeps_its_adapter_on_its_own_machine_and_moves_as_the_merged_copy(make_run, data):
+    run = make_run(f"{CLUSTER} {MODEL}.lora_rank=4 {MODEL}.lora_adapter_path=first_adapter")
+    assert find_subject(str(run)).shards == run / "checkpoints/global_step_10/actor"
+    model = checked(run, data, "trainer.nnodes=1").actor_rollout_ref.model
+    assert (model.lora_rank, model.lora_adapter_path) == (0, None)
+    assert model.path.endswith("global_step_10/actor/huggingface")
+
+
+def test_a_copy_with_an_unmerged_adapter_is_not_the_model(make_run, data):
+    run = make_run(f"{CLUSTER} {MODEL}.lora_rank=4", export=None)
+    (export := run / "checkpoints/global_step_10/actor/huggingface").mkdir()
+    save_file({"base_model.model.q_proj.lora_A.default.weight": torch.zeros(1)}, export / "model.safetensors")
     with pytest.raises(ConfigError, match=r"Leave out \+machine"):
         checked(run, data, "+machine=cpu")
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from grpo_plugins.api.groups import TIE_SPREAD
 from grpo_plugins.api.tokens import Tokens
 from grpo_plugins.core.method import MASKED_SHARE
+from grpo_plugins.core.pass_rates import reported_ks
 from grpo_plugins.theory import pass_at_k
 
 BANDS = 5
@@ -51,10 +52,6 @@ def token_means(sums: Mapping[str, float], all_tokens: int, run_tokens: int) -> 
     return means
 
 
-def solved(score: float) -> bool:
-    return bool(score >= 1 - TIE_SPREAD)
-
-
 def gradient_by_solve_rate(rewards: Tensor, groups: Tensor, scored: Tensor, pull: Tensor) -> dict[str, float]:
     """Shares of `pull`, each row's weight x summed |advantage|, by its group's mean of rewards clipped to [0, 1]."""
     groups, pull = groups[scored], pull[scored]
@@ -65,11 +62,6 @@ def gradient_by_solve_rate(rewards: Tensor, groups: Tensor, scored: Tensor, pull
     shares = torch.bincount(bands, pull, BANDS) / pull.sum()
     width = 100 // BANDS
     return {f"grpo/gradient_mass/{n * width}-{(n + 1) * width}": share for n, share in enumerate(shares.tolist())}
-
-
-def reported_ks(tries: int) -> list[int]:
-    """The k of pass@k: 1, 2, 4, ... and `tries` itself."""
-    return sorted({min(2**power, tries) for power in range(tries.bit_length() + 1)} - {0})
 
 
 def pass_at_k_metrics(prompts: Iterable[tuple[str, int, int]]) -> dict[str, float]:

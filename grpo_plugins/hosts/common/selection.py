@@ -9,7 +9,8 @@ import torch
 from grpo_plugins.api.candidates import VISITS, Candidates
 from grpo_plugins.api.draws import derive_seed
 from grpo_plugins.core.method import Method
-from grpo_plugins.hosts.common.metrics import mean_reports, solved
+from grpo_plugins.core.pass_rates import solved
+from grpo_plugins.hosts.common.metrics import mean_reports
 from grpo_plugins.hosts.common.outcomes import Columns, Row
 from grpo_plugins.hosts.common.prompt_history import PromptHistory
 

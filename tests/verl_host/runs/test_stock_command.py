@@ -9,7 +9,9 @@ from support.plugins import estimator_source, install
 from support.probes import SAVE_FIRST_STEP
 from support.runs import VERL, environment, run
 from support.scripts import ORDINARY
+from transformers import AutoModelForCausalLM
 
+from grpo_plugins.core.exports import exported_model
 from grpo_plugins.toys.assets import toy_asset
 
 pytestmark = pytest.mark.slow
@@ -67,6 +69,12 @@ def test_a_recipe_added_to_an_ordinary_script_with_lora_and_the_users_own_loop_a
     assert step["actor/kl_loss"] > 1e-3
     assert step["training/rollout_probs_diff_mean"] < 1e-3
     assert "grpo/clip_q4" in step
+    export = exported_model(tmp_path / "checkpoints/global_step_2")
+    trained, loading = AutoModelForCausalLM.from_pretrained(export, output_loading_info=True)
+    start = AutoModelForCausalLM.from_pretrained(toy_asset("toy_math", "model"))
+    assert not any(loading.values())
+    moved = trained.model.layers[0].mlp.up_proj.weight - start.model.layers[0].mlp.up_proj.weight.bfloat16()
+    assert moved.abs().max() > 1e-3  # the adapter is in it
     # Of five draws, three are left: a win with three outputs, and two losses.
     found = {(row["key"][-3:], round(row["advantages"][0].item(), 3)) for row in torch.load(tmp_path / "first_step.pt")}
     assert found == {("0_0", 1.155), ("0_1", 1.155), ("0_2", 1.155), ("3_0", -0.577), ("4_0", -0.577)}

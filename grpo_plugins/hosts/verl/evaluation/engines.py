@@ -51,8 +51,10 @@ class Evaluation:
         settings = replace(settings, files=settings.files or _validation_files(subjects))
         if len(subjects) > 1:
             settings = _with_the_longest_limit(settings, subjects)
-            if keeps_the_machine(settings.overrides):
-                self._subjects = {label: subject.as_shards() for label, subject in subjects.items()}
+        if not keeps_the_machine(settings.overrides):
+            self._subjects = {label: subject.as_export() for label, subject in subjects.items()}
+        elif len(subjects) > 1:
+            self._subjects = {label: subject.as_shards() for label, subject in subjects.items()}
         self._recipes = {label: EvaluationRecipe(subject, settings) for label, subject in self._subjects.items()}
         first = next(iter(self._recipes.values()))
         self.problems, self._notes = read_problems(settings.files, first.task)

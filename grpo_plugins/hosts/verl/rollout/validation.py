@@ -4,7 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from grpo_plugins.hosts.common.metrics import pass_at_k_metrics, solved
+from grpo_plugins.core.pass_rates import solved
+from grpo_plugins.hosts.common.metrics import pass_at_k_metrics
 from grpo_plugins.hosts.common.outcomes import accuracy
 
 
