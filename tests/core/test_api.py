@@ -20,14 +20,20 @@ def method(config, **plugins):
     return Method.from_config(config, registry=registry_with(**plugins), response_budget=8)
 
 
-def planned(chosen, rewards, lengths, reported=None, truncated=False):
+def planned(chosen, rewards, lengths, reported=None, truncated=False, seed=0):
     count = len(rewards)
     rewards, columns = torch.tensor(rewards, dtype=torch.float64), Columns(reported or [{}] * count, [{}] * count)
     drawn = [None] * count, torch.zeros(count)
     rows = ScoredRows(
         rewards, [n // 2 for n in range(count)], torch.tensor(lengths), [truncated] * count, columns, *drawn
     )
-    return plan_rollout(chosen, rows, updates=1, drop_dead_rows=True, step=1)
+    return plan_rollout(chosen, rows, updates=1, drop_dead_rows=True, step=1, seed=seed)
+
+
+def test_the_runs_seed_decides_which_dead_rows_run():
+    chosen = Method.from_config({"kl": "k3", "kl_row_share": 0.5})
+    first, again, other = (planned(chosen, [1] * 64, [3] * 64, seed=seed).weights for seed in (1, 1, 2))
+    assert first.equal(again) and not first.equal(other)
 
 
 def drop_long(groups):

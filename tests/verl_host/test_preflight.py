@@ -30,6 +30,7 @@ from grpo_plugins.hosts.verl.launch import validate_as_verl
 from grpo_plugins.hosts.verl.overlap import DEFAULTS
 from grpo_plugins.hosts.verl.run.folder import describe_run
 from grpo_plugins.hosts.verl.settings import updates_per_rollout
+from grpo_plugins.losses.ppo import ppo
 
 A, R, C = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "algorithm.rollout_correction"
 
@@ -255,6 +256,16 @@ def lookalikes(monkeypatch):
 def test_a_third_partys_plugin_gets_the_same_checks(lookalikes, flags, message):
     with pytest.raises(ConfigError, match=message) if message else contextlib.nullcontext():
         check(f"+recipe=grpo {flags}")
+
+
+def test_the_options_of_a_loss_that_a_plugin_calls_are_in_use(monkeypatch):
+    def mine(tokens):
+        return ppo(tokens, clip_low=0.1)
+
+    monkeypatch.setattr(installed(), "_plugins", registry_with(losses=[mine])._plugins)
+    check(f"+recipe=dapo grpo.loss=mine grpo.options.ppo.clip_high=0.3 {A}.clip_ratio_high=0.3")
+    with pytest.raises(ConfigError, match="clip_low has no effect"):
+        check("+recipe=dapo grpo.loss=mine grpo.options.ppo.clip_low=0.3")
 
 
 @pytest.mark.parametrize("name", ["algorithm.adv_estimator=dr_grpo", f"{A}.policy_loss.loss_mode=ppo"])

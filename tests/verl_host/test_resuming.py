@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shlex
 from importlib import import_module
 from random import Random
 
@@ -33,9 +34,9 @@ def saved(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, text in {"a.py": "first", "copy.py": "first", "b.py": "second"}.items():
         (tmp_path / name).write_text(text)
-    start = "+recipe=grpo run_dir=. trainer.default_local_dir=."
 
-    def save(flags, release="0.4.0"):
+    def save(flags, release="0.4.0", recipe="grpo"):
+        start = f"+recipe={recipe} run_dir=. trainer.default_local_dir=."
         describe_run(config := configured(f"{start} {flags}"), method := method_of(config))
         record = description(config, method) | {"format_version": 1}
         if release != "0.4.0":
@@ -66,6 +67,25 @@ def test_another_reward_or_chat_template_is_refused(saved, release):
         "trainer.total_training_steps=4": "is past trainer.total_training_steps=4",
     }.items():
         assert message in problems(f"{usual} {change}")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "now", "as_it_was"),
+    [
+        (
+            "rl_zvp",
+            "",
+            "grpo.aggregation=seq-mean-token-mean grpo.updates_per_rollout=1 "
+            "grpo.options.entropy_on_ties.clip_high=0.2 grpo.options.mark_ties.right_above=0",
+        ),
+        ("gdpo", "grpo.options.decoupled.rewards=[acc,format]", "grpo.options.decoupled.rewards=[reward,acc]"),
+    ],
+)
+def test_a_run_whose_recipe_has_changed_is_told_how_to_go_on(saved, recipe, now, as_it_was):
+    problems = saved(as_it_was, "0.3.0", recipe)
+    advice = shlex.split(problems(now).split("`")[1])
+    assert len(advice) == len(as_it_was.split())
+    assert problems(" ".join([now, *advice])) == ""
 
 
 def test_an_edit_to_the_users_reward_counts_and_an_upgrade_of_ours_does_not(saved, tmp_path, monkeypatch):

@@ -38,7 +38,10 @@ class ScoredRows:
     """The tokens that the model sampled. Given where they are more than the trained ones, as after rejection."""
 
 
-def plan_rollout(method: Method, rows: ScoredRows, updates: int, drop_dead_rows: bool, step: int | None) -> UpdatePlan:
+def plan_rollout(
+    method: Method, rows: ScoredRows, updates: int, drop_dead_rows: bool, step: int | None, seed: int = 0
+) -> UpdatePlan:
+    """`seed` is the run's. With `step`, it decides which dead rows run under `kl_row_share`."""
     trained = rows.lengths if rows.trained_tokens is None else rows.trained_tokens
     own = trained if rows.own_tokens is None else rows.own_tokens
     lengths = own * (trained > 0)  # a row with nothing to train on is a filler
@@ -51,7 +54,7 @@ def plan_rollout(method: Method, rows: ScoredRows, updates: int, drop_dead_rows:
         method, estimate, trained, updates, drop_dead_rows, rows_with_signal(method, for_loss, len(lengths))
     )
     if (share := method.config.kl_row_share) < 1:
-        chance = torch.Generator().manual_seed(derive_seed("kl_row_share", step))
+        chance = torch.Generator().manual_seed(derive_seed("kl_row_share", seed, step))
         plan = with_some_dead_rows(plan, torch.rand(len(lengths), generator=chance) < share, share)
 
     pull = plan.weights * trained * estimate.advantages.abs()

@@ -99,7 +99,8 @@ class GRPOTrainer(Sampling, Learner):
             groups, metrics = self._collect_groups(gather_object(repeated_rows[first :: self.num_generations]))
         rollout = Rollout(groups, self.temperature, self.reward_func_names)
         updates = self.method.config.updates_per_rollout
-        plan = agreed(plan_rollout(self.method, rollout.rows, updates, self._dead_rows.on, self._rollout_number))
+        step, seed = self._rollout_number, self.args.seed
+        plan = agreed(plan_rollout(self.method, rollout.rows, updates, self._dead_rows.on, step, seed))
         self.method.state.update(plan.estimate.state)  # the first process's
         metrics |= plan.metrics | {"grpo/sampled_entropy": rollout.sampled_entropy}
         self._log_rollout(rollout, plan.estimate, metrics)

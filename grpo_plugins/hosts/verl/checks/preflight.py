@@ -173,6 +173,6 @@ def _method(config: DictConfig) -> Method:
 
 
 def _unused_options(method: Method, typed: Collection[str]) -> Iterator[str]:
-    for key in sorted(typed):
+    for key in sorted(set(typed) - rehearse(method).passed_on.keys()):
         if key.startswith("grpo.options.") and (name := key.split(".")[2]) not in selected_names(method.config):
             yield f"{key} has no effect: the method does not use {name}. Select it, or remove the option."

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from grpo_plugins.core.config import MethodConfig
 from grpo_plugins.core.method import Method
+from grpo_plugins.core.rehearsal import rehearse
 from grpo_plugins.dotted import flatten
 from grpo_plugins.hosts.verl.run.state import latest_checkpoint, read_record, resumed_checkpoint, step_of
 from grpo_plugins.hosts.verl.settings import ACTOR, CORRECTION, FSDP, MODEL, ROLLOUT, get
@@ -47,7 +49,7 @@ def identity(config: DictConfig, method: Method) -> dict[str, Any]:
     for part in method.parts.all():
         facts |= {f"options.{part.name}.{name}": value for name, value in part.options.items()}
     facts = {f"grpo.{key}": value for key, value in facts.items()} | {f"{MODEL}.path": get(config, f"{MODEL}.path")}
-    return json.loads(json.dumps(facts, default=str))
+    return json.loads(json.dumps(facts | rehearse(method).passed_on, default=str))
 
 
 def description(config: DictConfig, method: Method) -> dict[str, Any]:
@@ -152,10 +154,11 @@ def resume_problems(config: DictConfig, method: Method) -> list[str]:
     if latest and steps and step_of(latest) > steps and resumed == latest:
         return [f"{latest} is past trainer.total_training_steps={steps}. Raise that, or choose another folder."]
     changed = changes(config, method, resumed) if resumed else {}
-    if changed and not config.resume_other_method:
+    if resumed and changed and not config.resume_other_method:
         return [
             f"{resumed} was trained by another method or with other settings ({', '.join(changed.values())}). "
             "Choose another folder, or continue it under the new ones with resume_other_method=true."
+            + _way_back(changed, read_record(resumed).get("method", {}))
         ]
     stuck = [words for key, words in changed.items() if key.startswith(OPTIMIZER) and not _can_change(config, key)]
     if stuck:
@@ -164,6 +167,16 @@ def resume_problems(config: DictConfig, method: Method) -> list[str]:
             f"a new optimiser with {ACTOR}.checkpoint.load_contents=[model]."
         ]
     return []
+
+
+def _way_back(changed: dict[str, str], before: dict[str, Any]) -> str:
+    """The overrides that restore the method, if nothing else differs. A release may have changed the recipe."""
+    follows = {f"{ACTOR}.ppo_mini_batch_size"} if "grpo.updates_per_rollout" in changed else set()
+    keys = [key for key in changed if key not in follows]
+    if not all(key.startswith("grpo.") and key in before and not isinstance(before[key], dict) for key in keys):
+        return ""
+    words = [f"++{key}={json.dumps(before[key], separators=(',', ':'))}" for key in keys]
+    return f" To go on as it was, add `{shlex.join(words)}`."
 
 
 def _can_change(config: DictConfig, key: str) -> bool:
