@@ -37,7 +37,16 @@ PROMPTING = (
     "actor_rollout_ref.rollout.multi_turn.max_assistant_turns",
     "actor_rollout_ref.rollout.multi_turn.tool_config_path",
 )
-FILES = (TRAINING_DATA, VALIDATION_DATA, REWARD_FILE, "reward.reward_manager.module.path", "data.custom_cls.path")
+TEMPLATE = "chat_template.jinja"
+"""No key of verl's, but the file in the folder of the model that a run begins with."""
+FILES = (
+    TRAINING_DATA,
+    VALIDATION_DATA,
+    TEMPLATE,
+    REWARD_FILE,
+    "reward.reward_manager.module.path",
+    "data.custom_cls.path",
+)
 """The keys that name files. Each is recorded as a list, with the `content` of each file."""
 LENGTH = ("trainer.total_training_steps", "trainer.total_epochs")
 PACKAGE = "pkg://"
@@ -50,10 +59,8 @@ _ACCESS = re.compile(r"(.*[._])?(endpoint|url|address|host|port|api_key(_env)?|p
 def made_from(config: Mapping[Any, Any], keys: Sequence[str] = ()) -> dict[str, Any]:
     """Return the keys' values in a verl config, with files known by their content. The default is every key above."""
     record = {}
-    for key in keys or (TRAINING_DATA, VALIDATION_DATA, *REWARD, *PROMPTING):
-        value: Any = config
-        for name in key.split("."):
-            value = value.get(name) if isinstance(value, Mapping) else None
+    for key in keys or (TRAINING_DATA, VALIDATION_DATA, TEMPLATE, *REWARD, *PROMPTING):
+        value = _template_file(config) if key == TEMPLATE else _value(config, key)
         if key in FILES and value:
             value = [content(str(name)) for name in ([value] if isinstance(value, str) else value)]
         record[key] = _plain(value) or None
@@ -103,6 +110,17 @@ def plugin_content(name: str) -> str | None:
 
     theirs = (plugin for plugin in installed().all() if plugin.owner != BUILT_IN and plugin.kind == "reward")
     return next((content(PACKAGE + plugin.function.__module__) for plugin in theirs if plugin.name == name), None)
+
+
+def _value(config: Any, key: str) -> Any:
+    for name in key.split("."):
+        config = config.get(name) if isinstance(config, Mapping) else None
+    return config
+
+
+def _template_file(config: Mapping[Any, Any]) -> str | None:
+    model = _value(config, "actor_rollout_ref.model.path")
+    return f"{model}/{TEMPLATE}" if model and not toy_name(str(model)) else None
 
 
 def _same(key: str, before: Any, now: Any) -> bool:

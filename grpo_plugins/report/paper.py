@@ -22,6 +22,8 @@ BASE = "base model"
 MODEL = "actor_rollout_ref.model.path"
 SAMPLING = "actor_rollout_ref.rollout.val_kwargs"
 OVER_PROBLEMS = "†"
+MANY_BENCHMARKS = 4
+"""From this many on, a label in each heading would make the table too wide for a page."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,9 @@ def paper_table(comparison: Comparison, columns: Sequence[Column]) -> PaperTable
     shared = [f"{title}: {texts[0]}." for title, texts in facts.items() if len(set(texts)) == 1]
     if any(column.is_share and column.is_score for column in columns):
         shared.insert(0, "Accuracy in percent.")
+    ways = [entry.detail for entry in head if entry.detail]
+    if len(ways) == sum(bool(column.benchmark) for column in columns) >= MANY_BENCHMARKS and len(set(ways)) == 1:
+        head, shared = [Entry(entry.text) for entry in head], [f"All {ways[0]}.", *shared]
     return PaperTable(head, rows, list(filter(None, [" ".join(shared), _about_intervals(details)])))
 
 

@@ -22,7 +22,7 @@ INCIDENTAL = re.compile(
     (.*[._])?seed | run_dir | resume_other_method | global_profiler\..* | .*\.profiler\..*
     | .*\.checkpoint\.(save_contents|async_save)
     | .*\.(trace|prometheus)\..* | .*\.disable_log_stats
-    | ray_kwargs\.(timeline_json_file|ray_init\.(address|_temp_dir))
+    | ray_kwargs\.(timeline_json_file|ray_init\.(address|_temp_dir|runtime_env\.py_executable))
     | trainer\.(
         project_name | experiment_name | logger | log_val_generations | test_freq | val_before_train
         | (rollout|validation)_data_dir | default_(local|hdfs)_dir | save_freq | resume_mode | resume_from_path

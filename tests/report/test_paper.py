@@ -64,3 +64,11 @@ def test_without_evaluations_validation_gives_the_benchmarks_and_the_base_model(
         "| dapo | 2 | **75.0** |",
         "| grpo | 1 | 50.0 |",
     ]
+
+
+def test_many_benchmarks_share_one_label(command):
+    for source in "abcd":
+        write_evaluation(f"evals/{source}", None, 0.5, None, source, n=1, sampling=GREEDY)
+    lines = command("evals", "--table", "markdown")[1].splitlines()
+    assert lines[0] == "| Arm | a | b | c | d | Average |"
+    assert lines[-1].startswith("All greedy.")

@@ -121,23 +121,25 @@ def test_rollouts_gradient_mass_and_pass_at_k_are_logged(demo):
     assert steps[-1]["grpo/val/toy_math/pass@1"] == pytest.approx(demo.accuracies()[-1])
 
 
-def test_eval_repeats_the_runs_last_validation_from_its_shards(demo, installed, tmp_path):
-    """Sampling from the top token alone is greedy, as that validation was."""
-    copy = shutil.copytree(demo.folder / "out", tmp_path / "run", ignore=shutil.ignore_patterns("*.safetensors"))
+def test_eval_repeats_the_runs_first_and_last_validation_on_one_engine(demo, installed, tmp_path):
+    """Sampling from the top token alone is greedy, as those validations were."""
+    copy = shutil.copytree(demo.folder / "out", tmp_path / "runs/a", ignore=shutil.ignore_patterns("*.safetensors"))
     before = {path: path.stat().st_mtime_ns for path in copy.rglob("*")}
     held_out = yaml.safe_load((copy / "config.yaml").read_text())["data"]["val_files"]
     (tmp_path / "sums.csv").write_text("question,answer\nWhat is 1 2 + 3 ?,15\nWhat is 1 2 + 4 ?,99\n")
-    command = [*CLI, "eval", "run", "--data", held_out, "--data", "sums.csv", "--n", "2", "--out", "out", "--json"]
+    command = [*CLI, "eval", "runs", "--data", held_out, "--data", "sums.csv", "--n", "2", "--out", "out", "--json"]
     done = run([*command, "actor_rollout_ref.rollout.top_k=1", "data.val_batch_size=60"], tmp_path, installed).ok()
 
-    results = json.loads(done.stdout)
-    assert results == json.loads((tmp_path / "out/eval.json").read_text())
+    base, results = (json.loads(done.stdout)[name] for name in ("base", "a"))
+    assert done.stderr.count("Starting verl") == 1
+    assert base["sources"]["toy_math"]["pass@1"] == pytest.approx(demo.accuracies()[0], abs=0.011)
+    assert results == json.loads((tmp_path / "out/a/eval.json").read_text())
     assert (results["run"], results["step"], results["n"]) == (str(copy), 30, 2)
     toy, sums = results["sources"]["toy_math"], results["sources"]["sums"]
     assert [toy["pass@1"], toy["pass@2"]] == pytest.approx([demo.accuracies()[-1]] * 2, abs=0.011)
     assert (toy["problems"], toy["mean_length"], toy["truncated_share"], toy["failed_share"]) == (100, 3, 0, 0)
     assert (sums["problems"], sums["avg@2"]) == (2, 0.5)
-    rates = read_solve_rates(tmp_path / "out/generations.jsonl", PlanSettings()).rates
+    rates = read_solve_rates(tmp_path / "out/a/generations.jsonl", PlanSettings()).rates
     assert rates.sum() == pytest.approx(100 * toy["pass@1"] + 1)
     assert {path: path.stat().st_mtime_ns for path in copy.rglob("*")} == before
     assert done.survivors() == []
