@@ -40,6 +40,10 @@ def task_of(path: Path) -> Task:
     return _task_of_row(_first_row(path))
 
 
+def data_source_of(path: Path) -> Any:
+    return _first_row(path).get("data_source")
+
+
 def _task_of_row(row: dict[str, Any]) -> Task:
     return Task.constraints if "instruction_id" in str(row) else Task.math
 

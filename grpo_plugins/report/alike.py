@@ -48,7 +48,7 @@ def separate_evaluations(evaluations: Sequence[Evaluation]) -> list[str]:
             evaluation.sources[qualified(source, _describe(values, keys))] = evaluation.sources.pop(source)
         notes.append(
             f"The evaluations on {source} differ in {', '.join(map(_short, keys))}, so they are shown apart and not "
-            "compared. Evaluate again with the same options, or give `eval` the folder that holds the runs."
+            "compared. Evaluate again with the same options, or evaluate the folder that holds the runs."
         )
     return notes
 
@@ -70,7 +70,9 @@ def validation_notes(arms: Sequence[Arm]) -> list[str]:
     validated = [arm for arm in arms if arm.settings and any(run.held_out or run.pass_at_k for run in arm.runs)]
     if not (keys := [_short(key) for key in _differing([_chosen(arm, VALIDATION) for arm in validated])]):
         return []
-    return [f"These arms were not validated alike. They differ in {', '.join(keys)}. `eval` can score them alike."]
+    return [
+        f"These arms were not validated alike. They differ in {', '.join(keys)}. Evaluate their folder to compare them."
+    ]
 
 
 def _chosen(arm: Arm, settings: re.Pattern[str]) -> Conditions:

@@ -9,6 +9,7 @@ import numpy as np
 from grpo_plugins.errors import DataError, suggest
 from grpo_plugins.report import measures
 from grpo_plugins.report.comparison import Comparison
+from grpo_plugins.report.evaluations import sampling_conditions
 from grpo_plugins.report.measures import Measure
 from grpo_plugins.report.series import Series
 from grpo_plugins.report.summary import Column, evaluated_column, evaluation_columns, held_out_columns, training_columns
@@ -73,15 +74,31 @@ def _benchmarks(comparison: Comparison) -> list[Column]:
 
 
 def _averages(benchmarks: Sequence[Column]) -> list[Column]:
-    """Average the accuracies. Benchmarks that were measured in several ways have an average for each way."""
+    """Average the accuracies. If a benchmark was measured in several ways, each way has an average of its own."""
     accuracies = [column for column in benchmarks if column.is_share]
+    measured_twice = _has_repeats(accuracies)
     groups = defaultdict(list)
     for column in accuracies:
-        groups[column.source.removeprefix(column.benchmark)].append(column)
-    if len(groups) > 1:  # an average of the others alone would pass for that of all
-        groups.pop("", None)
-    averages = [_average(f"{AVERAGE}{way}", parts) for way, parts in groups.items() if len(parts) > 1]
+        groups[_way(column) if measured_twice else ""].append(column)
+    averages = []
+    for parts in groups.values():
+        difference = max(part.source.removeprefix(part.benchmark) for part in parts)
+        # Without a difference to name, an average of some benchmarks would pass for that of all.
+        if len(parts) > 1 and not _has_repeats(parts) and (difference or not measured_twice):
+            averages.append(_average(f"{AVERAGE}{difference}", parts))
     return [column for column in averages if column.measure.series]
+
+
+def _has_repeats(columns: Sequence[Column]) -> bool:
+    return len({column.benchmark for column in columns}) < len(columns)
+
+
+def _way(column: Column) -> str:
+    """Return a text that is equal for columns which were sampled alike."""
+    for found in next(iter(column.measure.series)).evaluations:
+        if column.source in found.sources:
+            return str(sampling_conditions(found.sampling))
+    return column.source.removeprefix(column.benchmark)
 
 
 def _average(title: str, parts: list[Column]) -> Column:

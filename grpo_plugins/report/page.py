@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import jinja2
@@ -9,8 +10,10 @@ import jinja2
 from grpo_plugins.errors import DataError
 from grpo_plugins.files import written_whole
 from grpo_plugins.report import curves, drawing, intervals, summary, tables
+from grpo_plugins.report.columns import paper_columns
 from grpo_plugins.report.comparison import Comparison
 from grpo_plugins.report.export import as_csv
+from grpo_plugins.report.paper import paper_table, with_base_models
 from grpo_plugins.report.sections import Sections
 
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
@@ -26,8 +29,10 @@ def check_outputs(page: Path | None, charts: Path | None, *, force: bool) -> Non
 
 
 def write_page(comparison: Comparison, out: Path) -> str:
+    with_bases = with_base_models(replace(comparison, baseline=None))  # the differences have tables of their own
     page = _template("page.html", comparison).render(
         comparison=comparison,
+        paper=paper_table(with_bases, paper_columns(with_bases)),
         evaluation=tables.compared(comparison, summary.evaluation_columns(comparison)),
         training=tables.compared(comparison, summary.training_columns(comparison)),
         sections=list(Sections(comparison)),

@@ -96,7 +96,7 @@ def test_names_stay_text_in_each_format(write_run, command):
     assert {part.type for cell in cells for part in cell} == {"text"}
     assert [cell[0].content for cell in cells[:3]] == ["Arm", f"{name} (pass@1)", name]
 
-    label = command(*arguments, "latex")[1].splitlines()[4].split(" & ")[0]
+    label = command(*arguments, "latex")[1].splitlines()[5].split(" & ")[0]
     assert not re.search(r"[\\#$%&_^~<>|]|--", re.sub(r"\\text[a-z]+\{\}|\\[#$%&_{}]", "", label))
 
     assert {path.parent.name for path in Path().rglob("*.svg")} == {"out"}

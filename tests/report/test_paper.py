@@ -1,5 +1,7 @@
 """The default table, and --columns."""
 
+from pathlib import Path
+
 import pytest
 from support.evaluations import write_evaluation
 
@@ -31,6 +33,8 @@ def test_the_default_table(evals, command):
         "",
         "Accuracy in percent. Seeds: 3. Step: 2. 95% intervals: over seeds; † over problems.",
     ]
+    command(evals, "--out", "page.html")
+    assert "<td><b>22.0</b><small>[19.5, 24.5]</small></td>" in Path("page.html").read_text()
     assert "\ndapo & \\textbf{22.0} & 32.0 & \\textbf{27.0} \\\\" in command(evals, "--table", "latex")[1]
 
 
@@ -49,7 +53,8 @@ def test_columns_chooses_others(evals, command, names, head):
 def test_greedy_and_sampled_results_are_labelled_and_never_share_an_average(evals, command):
     write_evaluation("evals/greedy", None, 0.5, None, n=1, sampling=GREEDY)
     head = command(evals, "--table", "markdown")[1].splitlines()[0]
-    assert head == "| Arm | aime (avg@2, T=0.6) | aime (greedy) | math (avg@2, T=0.6) |"
+    columns = "aime (avg@2, T=0.6) | aime (greedy) | math (avg@2, T=0.6) | Average \\[temperature=0.6\\]"
+    assert head == f"| Arm | {columns} |"
 
 
 def test_without_evaluations_validation_gives_the_benchmarks_and_the_base_model(write_run, command):

@@ -100,6 +100,13 @@ def test_an_edit_to_the_users_reward_counts_and_an_upgrade_of_ours_does_not(save
     assert content("pkg://grpo_plugins.rewards.scores") == "pkg://grpo_plugins.rewards.scores"
 
 
+def test_an_edit_to_the_models_chat_template_counts(saved, tmp_path):
+    (tmp_path / "chat_template.jinja").write_text("first")
+    problems = saved(model := f"actor_rollout_ref.model.path={tmp_path}")
+    (tmp_path / "chat_template.jinja").write_text("edited")
+    assert "chat_template.jinja held other code" in problems(model)
+
+
 @pytest.mark.parametrize("release", ["0.2.0", "0.3.0", "0.4.0"])
 def test_a_toy_run_resumes_wherever_the_toy_is_cached(saved, release):
     def toy(folder):

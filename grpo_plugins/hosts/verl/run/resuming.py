@@ -19,6 +19,7 @@ from grpo_plugins.provenance import (
     LENGTH,
     PROMPTING,
     REWARD,
+    TEMPLATE,
     TRAINING_DATA,
     differing,
     made_from,
@@ -26,7 +27,7 @@ from grpo_plugins.provenance import (
 )
 from grpo_plugins.toys.assets import toy_name
 
-INPUTS = (TRAINING_DATA, *REWARD, *PROMPTING)
+INPUTS = (TRAINING_DATA, TEMPLATE, *REWARD, *PROMPTING)
 # The saved place in the data means something else if one of these differs.
 DATA_ORDER = [
     f"data.{name}"
