@@ -43,7 +43,8 @@ def _set_patched(patched: bool) -> None:
 def flags(
     recipe: Recipe,
     task: Annotated[
-        str | None, typer.Option(help="math or constraints: adds our reward, and the columns of a prepared file.")
+        str | None,
+        typer.Option(help="math, constraints or code: adds that reward, and a prepared file's columns."),
     ] = None,
     prompts: Annotated[int | None, typer.Option(min=1, help="Prompts per rollout.")] = None,
     group_size: Annotated[int | None, typer.Option(min=1, help="Responses per prompt and wording.")] = None,

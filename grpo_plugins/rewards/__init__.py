@@ -3,6 +3,7 @@
 from grpo_plugins.api.hooks import Function, hookimpl
 from grpo_plugins.rewards import verified
 from grpo_plugins.rewards.constraints import constraint_reward, validate_constraints
+from grpo_plugins.rewards.fusion import sandbox_fusion
 from grpo_plugins.rewards.math_answer import math_reward
 from grpo_plugins.rewards.programs import code, code_reward
 from grpo_plugins.rewards.rubric import judge
@@ -12,4 +13,4 @@ __all__ = ["code_reward", "constraint_reward", "math_reward", "validate_constrai
 
 @hookimpl
 def grpo_rewards() -> list[Function]:
-    return [verified.math, verified.constraints, code, judge]
+    return [verified.math, verified.constraints, code, sandbox_fusion, judge]

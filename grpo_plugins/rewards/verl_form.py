@@ -30,8 +30,8 @@ def plugin_arguments(solution_str: str, ground_truth: Any, extra_info: Any) -> t
     return answer, ground_truth, Sample(solution_str, row.prompt, {**extra, **row.columns}, row.response_ids)
 
 
-def score_function(reward: Reward) -> Callable[..., Any]:
-    """It is a coroutine function if the plugin is one."""
+def score_function(reward: Reward, blocking: bool = False) -> Callable[..., Any]:
+    """It is a coroutine function if the plugin is one, unless it must be `blocking`."""
 
     def score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, **_: Any) -> Parts:
         return reward(*plugin_arguments(solution_str, ground_truth, extra_info))
@@ -41,6 +41,6 @@ def score_function(reward: Reward) -> Callable[..., Any]:
     ) -> Parts:
         return await reward.call_async(*plugin_arguments(solution_str, ground_truth, extra_info))
 
-    function = score_async if reward.is_async else score
+    function = score_async if reward.is_async and not blocking else score
     function.__name__ = reward.name
     return function

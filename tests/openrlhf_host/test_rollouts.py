@@ -63,6 +63,7 @@ def letters(tmp_path):
 
 
 PROBLEM = {"question": r"Is \boxed{4} equal to 2 + 2?", "answer": "4"}
+PROGRAM = {"prompt": "Set x to 1.", "tests": ["assert x == 1", "assert x"]}
 REQUEST = {
     "prompt": "Greet me in quotes, with no comma.",
     "instruction_id_list": ["startend:quotation", "punctuation:no_comma"],
@@ -76,6 +77,7 @@ REQUEST = {
     [
         ("math", PROBLEM, {r"So \boxed{\frac{8}{2}}": 1, r"\boxed{5}": 0, "It is 4": 0, r"\boxed{4}": 1}),
         ("constraints", REQUEST, {'"Hello"': 1, '"Well, hello"': 0.5, "Well, hello": 0, "Hello": 0.5}),
+        ("code", PROGRAM, {"```\nx=1\n```": 1, "```\nx=2\n```": 0.5, "```\nx=0\n```": 0, "x=1": 0}),
     ],
 )
 def test_our_rewards_score_a_prepared_file(cli, model, letters, tmp_path, recipe, task, record, scores):

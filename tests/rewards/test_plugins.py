@@ -4,7 +4,9 @@ import asyncio
 import inspect
 import itertools
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -131,3 +133,22 @@ CALLS = itertools.count()
 def test_a_wrong_reward_is_told_what_to_fix(check, plugin):
     with pytest.raises(PluginError, match=f"fails `{check}`"):
         check_plugin("reward", plugin, examples=[("42", ["42"])])
+
+
+def test_verls_sandbox_fusion_client_is_a_reward():
+    class Server(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_response(500 if "breaks" in request["code"] else 200)
+            self.end_headers()
+            result = {"status": "Finished", "return_code": 0, "stdout": request["stdin"]}
+            self.wfile.write(json.dumps({"status": "Success", "run_result": result}).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        reward = bind_reward("sandbox_fusion", {"url": f"http://127.0.0.1:{server.server_port}/run_code"})
+        tests = json.dumps({"inputs": ["1", "2"], "outputs": ["1", "4"]})
+        assert reward("```python\nprint(input())\n```", tests) == {"score": 0.5, "acc": 0}
+        with pytest.raises(RuntimeError, match="did not run every test"):
+            reward("```python\nbreaks\n```", tests)
+        server.shutdown()

@@ -10,11 +10,13 @@ import pytest
 import trl
 from datasets import Dataset
 from support import host_case, reasoning
+from support.plugins import registry_with
 from support.runs import CLI
 from support.trl_runs import build, changed, save_reference, trained
 from trl.rewards import accuracy_reward, reasoning_accuracy_reward
 
 from grpo_plugins import ConfigError, DataError
+from grpo_plugins.core.registry import installed
 from grpo_plugins.hosts.trl import GRPOTrainer, constraint_reward, math_reward, reward_function
 
 PAGE = (Path(__file__).parents[2] / "docs" / "trl.md").read_text()
@@ -152,3 +154,18 @@ def test_an_environments_tokens_in_a_rollout_func_are_not_the_models_answer(fold
     assert math_reward(["", ""], trainer._log_completion_extra, **columns, response_mask=[[1, 0], [0, 1]]) == [0, 1]
     with pytest.raises(ConfigError, match="under `response_mask` too"):
         math_reward(["", ""], trainer._log_completion_extra, **columns)
+
+
+def test_any_installed_reward_runs_and_an_error_costs_its_row(monkeypatch):
+    logged = {}
+    code = reward_function("code", options={"time_limit": 30})
+    tests = [{"ground_truth": '["assert x == 1", "assert x"]'}] * 2
+    assert code(["```\nx = 1\n```", "```\nx = 2\n```"], logged.__setitem__, reward_model=tests) == [1, 0.5]
+    assert (code.__name__, logged["acc"]) == ("code", [1, 0])
+
+    async def asks(response, reference, sample):
+        return {"score": int(response), "reason": sample.question}
+
+    monkeypatch.setattr(installed(), "_plugins", registry_with(rewards=[asks])._plugins)
+    assert reward_function("asks")(["8", "?"], logged.__setitem__, prompts=["Why?"] * 2, answer=[1, 1]) == [8, None]
+    assert logged["reason"] == ["Why?", None]

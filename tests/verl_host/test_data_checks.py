@@ -94,6 +94,10 @@ def review(with_data):
         ("+recipe=ta_grpo", [{}], [{}], "no column 'rephrasings'.*Add it with"),
         ("+recipe=ta_grpo", [{"rephrasings": []}, {"rephrasings": [user("x"), user("y " * 9)]}], [{}], "usable"),
         ("+recipe=ta_grpo", [{"rephrasings": [user("y")], "images": ["cat.png"]}], [{}], "multimodal"),
+        ("+task=code", [{}], [{}], "row 0: The tests must be a list"),
+        ("+task=code +reward.custom_reward_function.reward_kwargs.time=1", [{}], [{}], "time is not an option"),
+        ("+task=judge", [{}], [{}], "reward_kwargs.endpoint is required"),
+        ("", [{}], [{"data_source": "apps"}], "would run the model's code on this machine"),
         ("+task=math", [{}, {"reward_model": {"ground_truth": " "}}], [{}], "row 1: The reference answer"),
         (
             "+task=constraints",

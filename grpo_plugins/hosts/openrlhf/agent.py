@@ -16,7 +16,8 @@ from grpo_plugins.hosts.common.outcomes import UNSCORED, accuracy
 from grpo_plugins.hosts.openrlhf.prompts import chat_text, sampler_view, token_ids
 from grpo_plugins.hosts.openrlhf.records import Outcome, Request
 from grpo_plugins.hosts.openrlhf.scoring import Query
-from grpo_plugins.rewards.reasoning import answer_from_tokens
+from grpo_plugins.rewards.reasoning import ANSWER_KEY, answer_from_tokens
+from grpo_plugins.rewards.verl_form import with_row
 
 logger = logging.getLogger("grpo_plugins.openrlhf")
 
@@ -118,7 +119,8 @@ class _GroupSampler:
         tokens, [(start, _)] = row["observation_tokens"], row["action_ranges"]
         query = Query(self.tokenizer.decode(tokens, skip_special_tokens=False))
         answer = answer_from_tokens(self.tokenizer, tokens[:start], tokens[start:])
-        query.answer = self.tokenizer.decode(tokens[start:], skip_special_tokens=True) if answer is None else answer
+        query.response = self.tokenizer.decode(tokens[start:], skip_special_tokens=True)
+        query.extra_info = with_row({ANSWER_KEY: answer}, self.request.messages, self.request.columns, tokens[start:])
         scorer = _stock_executor(*self.request.run.reward_urls)
         fetch = scorer._fetch_rewards_via_func if scorer.reward_func else scorer._fetch_rewards_via_http
         [result] = await fetch([query], [row["prompt"]], [self.request.label])

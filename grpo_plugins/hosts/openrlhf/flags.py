@@ -1,6 +1,6 @@
 """The OpenRLHF flags that a recipe needs. The launch check reads the same table that `flags` prints."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,6 @@ from grpo_plugins.core.rehearsal import rehearse
 from grpo_plugins.dotted import flatten
 from grpo_plugins.errors import ConfigError, raise_all, suggest
 from grpo_plugins.hosts.common.rules import group_problems, verl_only_problems
-from grpo_plugins.rewards.scores import constraint_score, math_score
 
 HOOKS = "grpo_plugins.hosts.openrlhf.hooks:Hooks"
 AGENT = Path(__file__).with_name("agent.py")
@@ -24,22 +23,17 @@ PROMPT_BUDGET, RESPONSE_BUDGET = "data.max_prompt_length", "data.max_response_le
 SIZES = {GROUP_SIZE: 8, PROMPTS: 32, PROMPT_BUDGET: 1024, RESPONSE_BUDGET: 1024}
 
 
-class Task(NamedTuple):
-    file: Path
-    score: Callable[..., Mapping[str, float]]
-    module: str
-    """What the extra of the task's name installs."""
-
-
 TASKS = {
-    "math": Task(AGENT.with_name("math_reward.py"), math_score, "math_verify"),
-    "constraints": Task(AGENT.with_name("constraint_reward.py"), constraint_score, "py3langid"),
+    "math": AGENT.with_name("math_reward.py"),
+    "constraints": AGENT.with_name("constraint_reward.py"),
+    "code": AGENT.with_name("code_reward.py"),
 }
+"""The rewards that need no options, and so have a ready file."""
 
 
 def task_of(reward_url: str) -> str | None:
     """The task, if the reward is one of ours."""
-    return next((name for name, task in TASKS.items() if task.file.resolve() == Path(reward_url).resolve()), None)
+    return next((name for name, file in TASKS.items() if file.resolve() == Path(reward_url).resolve()), None)
 
 
 class Needed(NamedTuple):
@@ -124,8 +118,8 @@ def launch_flags(recipe: str, task: str | None = None, sizes: Mapping[str, int |
     }
     if task is not None:
         if task not in TASKS:
-            raise ConfigError(f"Unknown task {task!r}. {suggest(task, TASKS)}")
-        flags["reward.remote_url"] = TASKS[task].file
+            raise ConfigError(f"Unknown task {task!r}. {suggest(task, TASKS)} Other rewards need a file of your own.")
+        flags["reward.remote_url"] = TASKS[task]
         flags |= {"data.input_key": "prompt", "data.label_key": "reward_model", "data.apply_chat_template": True}
     return [word for flag, value in flags.items() for word in show(flag, value)]
 

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from grpo_plugins.api.rows import as_numbers
 from grpo_plugins.core.method import Method
+from grpo_plugins.core.rewards import bind_reward
 from grpo_plugins.errors import ConfigError, DataError, GrpoError, raise_all
-from grpo_plugins.extras import require_extra
 from grpo_plugins.hosts.common.metrics import mean_reports
 from grpo_plugins.hosts.common.outcomes import Columns, stop_if_most_failed, tied_at, unfilled_batch
 from grpo_plugins.hosts.common.rollout_plan import ScoredRows, plan_rollout
 from grpo_plugins.hosts.openrlhf import patching
 from grpo_plugins.hosts.openrlhf.conflicts import conflicts
-from grpo_plugins.hosts.openrlhf.flags import TASKS, task_of, verl_only_keys
+from grpo_plugins.hosts.openrlhf.flags import task_of, verl_only_keys
 from grpo_plugins.hosts.openrlhf.prompts import prepare_rows
 from grpo_plugins.hosts.openrlhf.records import Outcome, Request, Run
 
@@ -142,7 +142,7 @@ def _checked_run(args: Any) -> Run:
     raise_all(conflicts(args, method, {word.partition("=")[0] for word in sys.argv}))
     urls = tuple(args.reward.remote_url.split(","))
     if task := task_of(urls[0]):
-        require_extra(task, TASKS[task].module)
+        bind_reward(task).check()
     if unread := verl_only_keys(recipe):
         print(f"warning: OpenRLHF does not read these keys of {recipe}: {', '.join(unread)}", file=sys.stderr)
     rows = args.rollout.n_samples_per_prompt

@@ -7,10 +7,11 @@ from typing import Any
 from openrlhf.datasets.prompts_dataset import preprocess_data
 
 from grpo_plugins.api.draws import Messages, Prompt, derive_seed
+from grpo_plugins.core.rewards import bind_reward
 from grpo_plugins.errors import DataError, raise_all, suggest
 from grpo_plugins.hosts.common.outcomes import as_messages, prompt_columns
 from grpo_plugins.hosts.common.rules import column_problems, rewording_problems
-from grpo_plugins.hosts.openrlhf.flags import TASKS, task_of
+from grpo_plugins.hosts.openrlhf.flags import task_of
 from grpo_plugins.hosts.openrlhf.records import Request, Run
 from grpo_plugins.hosts.openrlhf.scoring import ground_truth
 
@@ -41,7 +42,7 @@ def prepare_rows(data: Any, tokenizer: Any, run: Run, flags: Any, training: bool
     for flag in ("input_key", "label_key"):
         if (name := getattr(flags, flag)) not in data.column_names:
             raise DataError(f"{source} has no column {name!r} (--data.{flag}). {suggest(name, data.column_names)}")
-    score = TASKS[task].score if (task := task_of(run.reward_urls[0])) else None
+    reward = bind_reward(task) if (task := task_of(run.reward_urls[0])) else None
     rows = []
     for number, (row, length) in enumerate(_with_lengths(data, tokenizer, flags)):
         prompt, label = row[flags.input_key], row[flags.label_key]
@@ -49,7 +50,7 @@ def prepare_rows(data: Any, tokenizer: Any, run: Run, flags: Any, training: bool
         try:
             if row.get(flags.image_key):
                 raise DataError("it has images, and recipes take only text on OpenRLHF.")
-            reported = score("", "", ground_truth(label)) if score else None  # this also checks the ground truth
+            reported = reward("", ground_truth(label)) if reward else None  # this also checks the ground truth
             if training:
                 raise_all(list(column_problems(run.method, columns, reported)), DataError)
         except DataError as error:

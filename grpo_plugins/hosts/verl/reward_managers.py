@@ -11,6 +11,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from verl.experimental.reward_loop.reward_manager import DAPORewardManager, NaiveRewardManager
 
+from grpo_plugins.hosts.verl.reward_plugins import add_row
 from grpo_plugins.rewards.reasoning import ANSWER_KEY
 from grpo_plugins.rewards.turns import TRANSCRIPT_KEY, own_part
 
@@ -60,9 +61,11 @@ def _set_tokens(data: Any, prompts: list[list[int]], responses: list[list[int]])
 
 
 class _AddsAnswer:
+    config: Any
     tokenizer: Any
 
     async def run_single(self, data: Any) -> dict:
+        add_row(data, self.config)
         add_answer(data, self.tokenizer)
         return await super().run_single(data)  # type: ignore[misc]
 

@@ -6,7 +6,7 @@ import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
 from grpo_plugins.core.rewards import Reward, bind_reward
-from grpo_plugins.rewards.verl_form import with_row
+from grpo_plugins.rewards.verl_form import ROW_KEY, with_row
 
 OUR_REWARDS = "pkg://grpo_plugins.rewards.scores"
 _KEY = "reward.custom_reward_function"
@@ -33,6 +33,8 @@ def add_row(data: Any, config: DictConfig) -> None:
         return
     columns, response = data.non_tensor_batch, data.batch["responses"][-1]
     row = {name: values[-1] for name, values in columns.items()}
+    if ROW_KEY in (row.get("extra_info") or ()):  # by the reward worker, before one of our managers
+        return
     length = row["response_len"] if "response_len" in row else data.batch["attention_mask"][-1, -len(response) :].sum()
     extra = with_row(row.pop("extra_info", None), row.get("raw_prompt"), row, response[:length].tolist())
     columns["extra_info"] = np.array([extra] * len(data), dtype=object)

@@ -58,7 +58,8 @@ def read_tests(tests: Any) -> list[UnitTest]:
         listed = []
     if not listed:
         raise DataError(
-            f'The tests must be a list of assertions or of {{"input": ..., "output": ...}}, not {tests!r:.200}.'
+            f'The tests must be a list of assertions or of {{"input": ..., "output": ...}}, not {tests!r:.200}. '
+            "`grpo-plugins prepare --task code` converts the layouts of published sets."
         )
     return [_assertion(test) if isinstance(test, str) else _pair(test) for test in listed]
 

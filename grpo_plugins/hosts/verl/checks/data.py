@@ -1,12 +1,14 @@
 """Faults in the data that would otherwise show only in mid-run, or never."""
 
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
+from verl.utils.reward_score import resolve_reward_preset
 
 from grpo_plugins.api.draws import Prompt
 from grpo_plugins.core.method import Method
@@ -14,29 +16,30 @@ from grpo_plugins.data.instructions import other_format_asked
 from grpo_plugins.data.overlap import Problem, overlap_lines
 from grpo_plugins.data.unanswerable import reference_flaw
 from grpo_plugins.errors import DataError, raise_all, suggest
-from grpo_plugins.extras import require_extra
 from grpo_plugins.hosts.common.outcomes import prompt_columns
 from grpo_plugins.hosts.common.rules import column_problems, rewording_problems
 from grpo_plugins.hosts.verl.checks.data_files import DataFile, Split
 from grpo_plugins.hosts.verl.checks.prompt_lengths import declared_tools, find_long_prompts
 from grpo_plugins.hosts.verl.checks.sizes import megatron_warm_up
+from grpo_plugins.hosts.verl.reward_plugins import OUR_REWARDS as OUR_REWARDS
+from grpo_plugins.hosts.verl.reward_plugins import selected_reward
 from grpo_plugins.hosts.verl.rollout.prompts import prompt_fits, prompt_length
 from grpo_plugins.hosts.verl.settings import CUT_PARTS, ROLLOUT, get
 
-OUR_REWARDS = "pkg://grpo_plugins.rewards.scores"
 SAMPLE_ROWS = 250_000
 """The most that a quick review reads of one split."""
 
 
 def our_reward(config: DictConfig) -> str | None:
-    """The name of the run's reward function, if it is one of ours."""
-    function = config.reward.custom_reward_function
-    return function.name if function.path == OUR_REWARDS else None
+    """The name of the run's reward, if it is a plugin."""
+    reward = selected_reward(config)
+    return reward.name if reward else None
 
 
 def require_reward_extra(config: DictConfig) -> None:
-    if our_reward(config) == "math_score":
-        require_extra("math", "math_verify")
+    """Raises unless the run's reward plugin can work on this machine."""
+    if reward := selected_reward(config):
+        reward.check()
 
 
 def scored_from_data(config: DictConfig, file: DataFile) -> bool:
@@ -60,6 +63,7 @@ class DataReview:
             for file in split.files:
                 self._check_columns(file, training)
             self._check_answer_format(split)
+            self._check_code_is_isolated(split)
             rows = sum(file.length for file in split.files)
             dropped, lengths = self._check_lengths(split)
             notes = [f"{rows:,} rows", lengths, *notes]
@@ -147,7 +151,7 @@ class DataReview:
             yield f"The validation data has no rows{after}, and verl needs one."
 
     def _check_answer_format(self, split: Split) -> None:
-        if our_reward(self._config) != "math_score":
+        if our_reward(self._config) != "math":
             return
         key = self._config.data.prompt_key
         for path, number, row in self._rows(split, key):
@@ -164,23 +168,35 @@ class DataReview:
                     f"and name the new file in {split.key}."
                 )
 
-    def _check_ground_truths(self, split: Split) -> None:
-        from grpo_plugins.rewards.references import accepted_forms
-        from grpo_plugins.rewards.verified import parse_constraints
-
-        parsers: dict[str | None, Callable] = {"math_score": accepted_forms, "constraint_score": parse_constraints}
-        parse = parsers.get(our_reward(self._config))
-        if parse is None or not all("reward_model" in file.schema.names for file in split.files):
+    def _check_code_is_isolated(self, split: Split) -> None:
+        reward = self._config.reward
+        if reward.custom_reward_function.path or reward.sandbox_fusion.url:
             return
+        for file in filter(partial(scored_from_data, self._config), split.files):
+            for source in {row["data_source"] for row in file.rows(["data_source"])}:
+                if resolve_reward_preset(source, preset=reward.preset) == "prime_code":
+                    raise DataError(
+                        f"{file.path}: for the data source {source}, verl's default reward would run the model's code "
+                        "on this machine, with no sandbox. Convert the file with `grpo-plugins prepare --task code` "
+                        "and pass +task=code, or set reward.sandbox_fusion.url."
+                    )
+
+    def _check_ground_truths(self, split: Split) -> None:
+        reward = selected_reward(self._config)
+        if reward is None or not all("reward_model" in file.schema.names for file in split.files):
+            return
+        for file in split.files:
+            if missing := set(reward.traits.columns) - {*file.schema.names, *file.fields_of("extra_info")}:
+                raise DataError(f"{file.path} has no column {min(missing)!r}, which the reward {reward.name} reads.")
         for path, number, row in self._rows(split, "reward_model"):
             try:
-                parse((row["reward_model"] or {}).get("ground_truth"))
+                reward.check_reference((row["reward_model"] or {}).get("ground_truth"))
             except DataError as error:
                 raise DataError(f"{path}, row {number}: {error}") from None
 
     def _unanswerable(self, split: Split) -> Iterator[str]:
         """Such rows only cost their rollouts, and published sets have a few, so they do not stop a run."""
-        rows = self._rows(split, "reward_model") if our_reward(self._config) == "math_score" else ()
+        rows = self._rows(split, "reward_model") if our_reward(self._config) == "math" else ()
         flawed = [
             f"{path}, row {number}: {flaw}"
             for path, number, row in rows

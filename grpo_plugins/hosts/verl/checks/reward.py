@@ -24,6 +24,7 @@ from grpo_plugins.errors import ConfigError, DataError, raise_all, suggest
 from grpo_plugins.hosts.common.rules import column_problems
 from grpo_plugins.hosts.verl.checks.data import scored_from_data
 from grpo_plugins.hosts.verl.checks.data_files import DataFile
+from grpo_plugins.hosts.verl.reward_plugins import add_row
 
 SECONDS = 10
 MOST_SOURCES = 100
@@ -144,7 +145,8 @@ def _answer(sender: Connection, config: DictConfig, tokenizer: Any, calls: list[
             sender.send(RewardUnloadable(f"The reward function cannot be loaded: {error.__cause__ or error}"))
             return
         for call in calls:
-            sender.send(await _score(manager, _as_verl_sends_it(config, tokenizer, call.row)))
+            add_row(data := _as_verl_sends_it(config, tokenizer, call.row), config)
+            sender.send(await _score(manager, data))
 
     asyncio.new_event_loop().run_until_complete(score_all())
 
