@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from grpo_plugins.data.settings import MATH_INSTRUCTION, AnswerIs, PrepareSettings, Task
+from grpo_plugins.data.settings import MATH_INSTRUCTION, AnswerIs, PrepareSettings
 from grpo_plugins.extras import require_extra
 
 
@@ -16,10 +16,12 @@ def prepare(
             metavar="IN", help="A .jsonl, .json, .csv, .tsv or .parquet file; a Hub data set, or its folder."
         ),
     ],
-    task: Annotated[Task, typer.Option(help="Which reward the data is for.")],
+    task: Annotated[
+        str, typer.Option(help="The reward that the data is for: math, constraints, code, judge or your own.")
+    ],
     out: Annotated[Path, typer.Option(help="The training file. NAME.val.parquet is written beside NAME.parquet.")],
     prompt_column: Annotated[str | None, typer.Option(help="The column with the question.")] = None,
-    answer_column: Annotated[str | None, typer.Option(help="math: the column with the answer.")] = None,
+    answer_column: Annotated[str | None, typer.Option(help="The column with the answer, tests or reference.")] = None,
     context_column: Annotated[
         str | None, typer.Option(help="math: the column with text to put before the question; '' for none.")
     ] = None,
@@ -33,9 +35,10 @@ def prepare(
         str | None, typer.Option(help="math: ',' if the answer 2,5 means 2.5, or else '.'.")
     ] = None,
     instruction: Annotated[
-        str | None, typer.Option(help=f"math: the text after each question; '' for none. Default: {MATH_INSTRUCTION}")
+        str | None, typer.Option(help=f"The text after each question; '' for none. For math: {MATH_INSTRUCTION}")
     ] = None,
     remove_text: Annotated[list[str] | None, typer.Option(help="Text to take out of the prompts. Repeatable.")] = None,
+    keep: Annotated[list[str] | None, typer.Option(help="A column to carry along, in extra_info. Repeatable.")] = None,
     system_prompt: Annotated[str | None, typer.Option(help="A system message for every row.")] = None,
     data_source: Annotated[
         str | None, typer.Option(help="verl's data_source. Default: the row's own, or the task's name.")
@@ -71,6 +74,7 @@ def prepare(
         decimal_mark=decimal_mark,
         instruction=instruction,
         removed_texts=tuple(remove_text or ()),
+        kept_columns=tuple(keep or ()),
         keep_repeats=keep_repeats,
         ignore_pictures=ignore_pictures,
         system_prompt=system_prompt,

@@ -11,7 +11,7 @@ from typing import Any, SupportsFloat
 from grpo_plugins.api.options import option_values, validate
 from grpo_plugins.api.sample import Sample
 from grpo_plugins.api.traits import RewardTraits, traits_of
-from grpo_plugins.core.registry import Bound, installed
+from grpo_plugins.core.registry import Bound, Plugin, installed
 from grpo_plugins.errors import DataError, PluginError, raise_all
 
 Parts = dict[str, Any]
@@ -84,9 +84,19 @@ def bind_reward(name: str, options: Mapping[str, Any] | None = None, key: str = 
     checked = validate(plugin.options, dict(options or {}), key, problems)
     raise_all(problems)
     assert checked is not None
-    values = option_values(checked)
-    traits: Any = traits_of("reward", plugin.function, values)
-    return Reward(Bound(plugin.name, plugin.function, values, traits))
+    return _bound(plugin, option_values(checked))
+
+
+def reward_with_defaults(name: str) -> Reward:
+    """For its traits alone: an option that has no default is None."""
+    plugin = installed().get("reward", name)
+    fields = plugin.options.model_fields.values()
+    return _bound(plugin, {str(field.alias): None if field.is_required() else field.default for field in fields})
+
+
+def _bound(plugin: Plugin, options: dict[str, Any]) -> Reward:
+    traits: Any = traits_of("reward", plugin.function, options)
+    return Reward(Bound(plugin.name, plugin.function, options, traits))
 
 
 _LOOP_LOCK = threading.Lock()

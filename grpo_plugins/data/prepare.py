@@ -11,15 +11,16 @@ import pyarrow as pa
 from grpo_plugins.data.cells import is_empty
 from grpo_plugins.data.choices import NoSuchOption, UnclearNumber
 from grpo_plugins.data.fields import Ambiguous, Field, Row
+from grpo_plugins.data.kept_columns import KeptColumns
 from grpo_plugins.data.parquet import check_outputs, write_tables
 from grpo_plugins.data.records import BATCH_ROWS, Record, Tally, check_size
 from grpo_plugins.data.settings import AnswerIs, PrepareSettings, Task
 from grpo_plugins.data.sources import read_records
 from grpo_plugins.data.split import QuestionSplit
-from grpo_plugins.data.tasks import ConstraintReader, Example, MathReader
+from grpo_plugins.data.tasks import ConstraintReader, Example, MathReader, TaskReader
 from grpo_plugins.errors import DataError
 
-# One schema for every task, so that verl can join their files.
+# One schema for every task, so that verl can join their files. Kept columns are added to extra_info.
 SCHEMA = pa.schema(
     {
         "data_source": pa.string(),
@@ -61,14 +62,26 @@ def convert(source: str, settings: PrepareSettings) -> tuple["Conversion", list[
     return conversion, conversion.batches()
 
 
+def _reader(settings: PrepareSettings) -> TaskReader:
+    if settings.task in list(Task):
+        return MathReader(settings) if settings.task == Task.math else ConstraintReader(settings)
+    # Finding the plugins imports PyTorch, for which the two tasks above need not wait.
+    from grpo_plugins.core.rewards import reward_with_defaults
+    from grpo_plugins.data.plugin_tasks import CodeReader, PluginReader
+
+    reward = reward_with_defaults(settings.task)
+    return (CodeReader if reward.name == "code" else PluginReader)(settings, reward)
+
+
 class Conversion:
     """One source's rows in verl's format, and a report on what was done to them."""
 
     def __init__(self, source: str, settings: PrepareSettings) -> None:
         self._source = source
         self._settings = settings
-        self._reader = MathReader(settings) if settings.task == Task.math else ConstraintReader(settings)
-        self._fields = {**self._reader.fields, "source": Field(("data_source",), required=False)}
+        self._reader = _reader(settings)
+        self._kept = KeptColumns([*settings.kept_columns, *self._reader.columns], self._reader.optional_columns)
+        self._fields = {**self._reader.fields, **self._kept.fields, "source": Field(("data_source",), required=False)}
         self.split = QuestionSplit(settings.seed)
         self._places = lru_cache(maxsize=256)(self._locate)
         self._columns_read: dict[str, None] = {}
@@ -77,7 +90,9 @@ class Conversion:
         self._copies = Tally("Exact copies of an earlier row, left out (--keep-repeats keeps them)")
         self._repeats = Tally("Rows that repeat a question (kept, on the same side of the split)")
         self._conflicts = Tally("Of those, with a different answer")
-        self._fixed = Tally("Rows that `rephrase` will skip (constraint sentences unknown, or a request to repeat)")
+        self._fixed = Tally(
+            "Rows that `rephrase` will skip (code, unknown constraint sentences, or a request to repeat)"
+        )
 
     def batches(self) -> list[pa.RecordBatch]:
         examples = self._examples()
@@ -91,7 +106,7 @@ class Conversion:
             raise DataError(f"{self._source} has no rows.")
         if unused := self._reader.texts_not_found:
             raise DataError(f"--remove-text {min(unused)!r} is in no prompt.")
-        return batches
+        return self._kept.joined_to(batches)
 
     def fits_options(self) -> bool:
         """Whether each answer of the first batch names one of its row's options."""
@@ -161,14 +176,16 @@ class Conversion:
                     raise type(error)(f"{place}: {error}") from error
                 self.unusable.add(f"{place}: {error}")
                 continue
-            source = settings.data_source or str(next(iter(row.cells("source").values()), settings.task.value))
-            identity = hash((source, *texts))
+            source = settings.data_source or str(next(iter(row.cells("source").values()), settings.task))
+            kept = self._kept.of(row)
+            identity = hash((source, repr(kept), *texts))
             if identity in seen and not settings.keep_repeats:
                 self._copies.add(place)
                 copies.update([cells] if cells else [])
                 continue
             seen.add(identity)
             size += row_size
+            self._kept.add(kept)
             self._note(example, place)
             yield source, example
 

@@ -10,10 +10,13 @@ MATH_INSTRUCTION = r"Reason step by step, and put your final answer in \boxed{}.
 DEFAULT_RETRIES = 5
 DEFAULT_TIMEOUT = 120
 DEFAULT_TEMPERATURE = 0.8
-_MATH_OPTIONS = ("answer_column", "context_column", "options_column", "answer_is", "decimal_mark", "instruction")
+_REFERENCE_OPTIONS = ("answer_column", "instruction")
+_MATH_OPTIONS = ("context_column", "options_column", "answer_is", "decimal_mark")
 
 
 class Task(StrEnum):
+    """The tasks whose rows are read by rules of their own. Any other installed reward is a task too."""
+
     math = "math"
     constraints = "constraints"
 
@@ -28,7 +31,7 @@ class AnswerIs(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class PrepareSettings:
-    task: Task
+    task: str
     prompt_column: str | None = None
     answer_column: str | None = None
     context_column: str | None = None
@@ -37,6 +40,7 @@ class PrepareSettings:
     decimal_mark: str | None = None
     instruction: str | None = None
     removed_texts: tuple[str, ...] = ()
+    kept_columns: tuple[str, ...] = ()
     system_prompt: str | None = None
     data_source: str | None = None
     val_fraction: float = 0.05
@@ -53,6 +57,8 @@ class PrepareSettings:
             problems.append(f"--val-fraction must be at least 0 and below 1, not {self.val_fraction}.")
         if self.decimal_mark not in (None, ".", ","):
             problems.append(f"--decimal-mark must be a point or a comma, not {self.decimal_mark!r}.")
+        if self.task == Task.constraints:
+            problems += [f"{flag} is not for --task constraints." for flag in given_flags(self, *_REFERENCE_OPTIONS)]
         if self.task != Task.math:
             problems += [f"{flag} is only for --task math." for flag in given_flags(self, *_MATH_OPTIONS)]
             problems += ["--ignore-pictures is only for --task math."] if self.ignore_pictures else []

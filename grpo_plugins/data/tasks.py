@@ -29,12 +29,12 @@ _QUESTION = Field(
     in_verl="prompt",
     partial_beside=("input", "instruction"),  # as in Alpaca's layout
 )
-_VERL_TRUTH = "reward_model.ground_truth"
+VERL_TRUTH = "reward_model.ground_truth"
 _ANSWER = Field(
-    ("answer", "final_answer", "expected_answer", "ground_truth", _VERL_TRUTH),
+    ("answer", "final_answer", "expected_answer", "ground_truth", VERL_TRUTH),
     "--answer-column",
     ("choice_answer", "answerkey", "solution", "label", "target", "correct", "gt"),
-    in_verl=_VERL_TRUTH,
+    in_verl=VERL_TRUTH,
 )
 USUAL_NAMES = (*_QUESTION.names, *_QUESTION.last_resort, *_ANSWER.names, *_ANSWER.last_resort, "kwargs")
 """They tell a file's header from what surrounds it, before its task is known."""
@@ -60,11 +60,18 @@ class Example(NamedTuple):
 class TaskReader:
     """`fields` are the task's columns, by role."""
 
+    columns: tuple[str, ...] = ()
+    optional_columns: tuple[str, ...] = ()
+    """These and `columns` are carried along, since the reward reads them."""
+
     def __init__(self, settings: PrepareSettings) -> None:
         self._settings = settings
         self.fields = {"question": _QUESTION.named(settings.prompt_column)}
         self.texts_not_found = set(settings.removed_texts)
         self._changes: dict[str, str] = {}
+
+    def read(self, row: Row) -> Example:
+        raise NotImplementedError
 
     def report(self) -> list[str]:
         """The first example of each kind of change, for the user to check."""
@@ -192,7 +199,7 @@ class ConstraintReader(TaskReader):
     def __init__(self, settings: PrepareSettings) -> None:
         super().__init__(settings)
         self.fields |= {
-            "ids": Field(("instruction_id_list", "instruction_id"), None, ("ground_truth",), in_verl=_VERL_TRUTH),
+            "ids": Field(("instruction_id_list", "instruction_id"), None, ("ground_truth",), in_verl=VERL_TRUTH),
             "kwargs": Field(("kwargs",), required=False),
             "sentences": Field(("constraints",), None, ("constraint",), required=False),
             "prepared question": Field(("extra_info.question",), required=False),

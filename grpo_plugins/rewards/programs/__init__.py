@@ -16,6 +16,7 @@ from grpo_plugins.rewards.reasoning import final_answer
 @declare(
     check=lambda options: require_isolation(Limits(**options)),
     check_reference=read_tests,
+    reference_columns=("tests", "test_list", "test_cases", "unit_tests", "input_output"),
     instruction="Write the complete Python code, with its imports, in one ```python block.",
 )
 def code(
