@@ -11,14 +11,25 @@ from grpo_plugins import DataError
 from grpo_plugins.rewards import math_reward
 from grpo_plugins.rewards.boxes import last_boxed
 
-TABLE = (Path(__file__).parent / "answers.txt").read_text(encoding="utf-8").splitlines()
+
+def table(name):
+    lines = (Path(__file__).parent / name).read_text(encoding="utf-8").splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
 
 
-@pytest.mark.parametrize("line", [line for line in TABLE if line and not line.startswith("#")])
+@pytest.mark.parametrize("line", table("answers.txt"))
 def test_the_table_of_answers(line):
     reference, mark, answers = re.split(" ([✓✗]) ", line)
     scores = {answer: math_reward(rf"\boxed{{{answer}}}", reference) for answer in answers.split(" ¦ ")}
     assert [answer for answer, score in scores.items() if score != (mark == "✓")] == []
+
+
+@pytest.mark.parametrize("line", table("questions.txt"))
+def test_the_table_of_questions(line):
+    question, reference, right, wrong = re.split(" [⇒✓✗] ", line.replace("⏎", "\n"))
+    boxes = f"{right} ¦ {wrong}".split(" ¦ ")
+    scoring = [box for box in boxes if math_reward(rf"\boxed{{{box}}}", reference, question=question)]
+    assert scoring == right.split(" ¦ ")
 
 
 @pytest.mark.parametrize(

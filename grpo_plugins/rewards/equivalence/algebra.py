@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from fractions import Fraction
+from math import lcm
 
 import sympy
 from math_verify import verify
@@ -57,15 +58,39 @@ def _value_at(formula: sympy.Expr, point: _Point) -> sympy.Expr | None:
 def _points(*formulas: sympy.Expr) -> Iterator[_Point]:
     """Variables are positive, as lengths and masses are, unless a formula has a corner that shows their sign."""
     variables = sorted(set().union(*(formula.free_symbols for formula in formulas)), key=str)
-    corners = any(formula.has(sympy.Abs, sympy.Max, sympy.Min) for formula in formulas)
-    steps = any(formula.has(sympy.floor, sympy.ceiling) for formula in formulas)
+    if not variables:
+        yield {}
+        return
+    corners = any(map(_has_corner, formulas))
+    steps = set().union(*(formula.atoms(sympy.floor, sympy.ceiling) for formula in formulas))
+    divided = set().union(*(step.free_symbols for step in steps if step.args[0].as_numer_denom()[1] != 1))
+    whole = {each for each in variables if each.name in _COUNTERS or (each in divided and each.name not in "xyz")}
     draws = random.Random(0)
-    for number in range((24 if corners or steps else 6) if variables else 1):
+    for number in range(24 if corners or steps else 6):
         point = {}
         for variable in variables:
-            if variable.name in _COUNTERS:
+            if variable in whole:
                 value = sympy.Integer(2 + number + draws.randrange(0, 7, 2))
             else:
                 value = sympy.Float(draws.uniform(0.1, 1) * 2 ** (number % 12), _DIGITS)
             point[variable] = draws.choice([value, -value]) if corners else value
         yield point
+    if steps:  # A floor and a ceiling meet where a division is exact, which a random point would miss.
+        period = min(lcm(*(int(number.q) for step in steps for number in step.atoms(sympy.Rational))), 10**4)
+        for value in (period, 2 * period, period + 1):
+            yield dict.fromkeys(variables, sympy.Integer(value))
+        for _ in range(12):
+            yield {variable: sympy.Integer(draws.randint(1, 12)) for variable in variables}
+
+
+def _has_corner(formula: sympy.Expr) -> bool:
+    """The root of a square is an absolute value too."""
+    roots = [power for power in formula.atoms(sympy.Pow) if power.exp.is_Rational and power.exp.q % 2 == 0]
+    return formula.has(sympy.Abs, sympy.Max, sympy.Min) or any(_is_square(root.base) for root in roots)
+
+
+def _is_square(formula: sympy.Expr) -> bool:
+    if not formula.free_symbols or formula.is_Symbol:
+        return False
+    powers = [factor.as_base_exp() for factor in sympy.Mul.make_args(formula.factor()) if factor.free_symbols]
+    return all(exponent.is_even for _, exponent in powers)

@@ -1,35 +1,38 @@
-"""Whether an answer says what the reference says, and nothing more."""
+"""Whether an answer says what the reference says, and nothing more, in a finished form."""
 
 import re
-from dataclasses import replace
-from fractions import Fraction
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import gcd
 
 import sympy
 
-from grpo_plugins.rewards.equivalence.algebra import constant_ratio, same_formula
+from grpo_plugins.rewards.equivalence.asked import Question
+from grpo_plugins.rewards.equivalence.choices import several_letters, split_choice, with_capital_label
+from grpo_plugins.rewards.equivalence.copying import is_copied, is_nearer, signs
+from grpo_plugins.rewards.equivalence.equality import same_relation, same_value
 from grpo_plugins.rewards.equivalence.forms import Answer, Matrix, Named, Ordered, Relation, Restated, Several
-from grpo_plugins.rewards.equivalence.spelling import tidy, unmarked
-from grpo_plugins.rewards.equivalence.structure import read_answer
-from grpo_plugins.rewards.equivalence.values import THOUSANDS, Value
+from grpo_plugins.rewards.equivalence.names import is_word, same_name, with_arguments_of
+from grpo_plugins.rewards.equivalence.spelling import compact, tidy
+from grpo_plugins.rewards.equivalence.structure import read_answer, split_domain
+from grpo_plugins.rewards.equivalence.values import THOUSANDS, Value, read_value
+from grpo_plugins.rewards.equivalence.work import factorisation, has_work, is_finished
 
-# (B), B. or B) and whatever follows. A second letter or an "or" there makes it a hedge.
-_CHOICE = re.compile(
-    r"(?:(?i:«(?:option|choice|answer)»):? ?)?"
-    r"(?:\( ?«?([A-J])»? ?\)[.:]?|«?([A-J])»?(?:[.:)]|$| (?=\(\d+\)$))|«([A-E])» (?=[-\d]))(.*)"
-)
-_ANOTHER_CHOICE = re.compile(r"(?<![a-zA-Z°])[A-HJ](?![a-zA-Z])|\([a-eI]\)|^ ?[a-e]$|(?i:\bor\b)|^ ?[,/]")
+_read_question = lru_cache(maxsize=256)(Question)
 
 
 def equivalent(boxed: str, reference: str, question: str = "") -> bool:
     answer, reference = tidy(boxed), tidy(reference)
     if not answer:
         return False
-    if _compact(answer) == _compact(reference) or _same_text(reference, answer):
+    if compact(answer) == compact(reference):
+        return True
+    same = _Comparison(_read_question(question)).same_choice
+    if same(reference, answer):
         return True
     # 30,150 may be two numbers, and 2e-1 may hold Euler's number, if the other answer leaves no doubt of it.
     spaced_reference, spaced_answer = _spaced(reference), _spaced(answer)
-    return (spaced_reference == reference) != (spaced_answer == answer) and _same_text(spaced_reference, spaced_answer)
+    return (spaced_reference == reference) != (spaced_answer == answer) and same(spaced_reference, spaced_answer)
 
 
 def _spaced(text: str) -> str:
@@ -37,96 +40,183 @@ def _spaced(text: str) -> str:
     return re.sub(r"(?<![\d.])(\d+e)([-+][1-9]\d*)", r"\1 \2", text)
 
 
-def _same_text(reference: str, answer: str) -> bool:
-    expected_letter, expected = _split_choice(reference)
-    if expected_letter and re.fullmatch(r"\(?«?[a-e]»?\)?", answer):
-        answer = answer.upper()
-    letter, given = _split_choice(answer)
-    if expected_letter and letter and (letter != expected_letter or not expected or not given):
-        return letter == expected_letter
-    return _same(read_answer(expected or reference), read_answer(given or answer))
+@dataclass(frozen=True)
+class _Comparison:
+    question: Question
+    by_value_alone: bool = False
+    """For the question's own texts, which need not be finished."""
 
+    def same_choice(self, reference: str, answer: str) -> bool:
+        """An option's letter and its text stand for each other."""
+        if (letters := several_letters(reference)) and letters == several_letters(answer):
+            return True
+        options = self.question.options
+        texts = set(map(compact, options.values()))
+        if (options and compact(reference) not in texts) or re.fullmatch(r"\(«?[a-e]»?\)", reference):
+            reference = with_capital_label(reference)
+        expected_letter, expected = split_choice(reference, options)
+        may_be_label = (expected_letter or options) and compact(answer) not in texts
+        letter, given = split_choice(with_capital_label(answer) if may_be_label else answer, options)
+        written_out = [each for each, text in options.items() if compact(text) == compact(answer)]
+        if letter in options or written_out:
+            if right := [expected_letter] if expected_letter else self._options_that_say(reference):
+                if letter not in options:
+                    return not set(right).isdisjoint(written_out)
+                named = self._options_that_say(given) if given else []
+                return letter in right and (letter in named or not named)
+        if expected_letter and letter and (letter != expected_letter or not expected or not given):
+            return letter == expected_letter
+        if expected_letter in options and not expected and self._same_text(options[expected_letter], answer):
+            return self._options_that_say(answer) in ([], [expected_letter])
+        return self._same_text(expected or reference, given or answer)
 
-def _split_choice(text: str) -> tuple[str, str]:
-    """The letter of a multiple-choice answer such as "(B) 48", and what follows it."""
-    choice = _CHOICE.fullmatch(text)
-    if not choice or _ANOTHER_CHOICE.search(unmarked(choice[4])):
-        return "", text
-    return choice[1] or choice[2] or choice[3], choice[4].strip()
+    def _options_that_say(self, text: str) -> list[str]:
+        """Of several options with its value, such as 1/2 and 2/4, those that are written like it."""
+        options, same = self.question.options.items(), replace(self, by_value_alone=True)._same_text
+        if exactly := [letter for letter, option in options if compact(option) == compact(text)]:
+            return exactly
+        equal = {letter: option for letter, option in options if option and same(text, option)}
+        return [letter for letter, option in equal.items() if signs(option) == signs(text)] or list(equal)
 
-
-def _same(reference: Answer, answer: Answer) -> bool:
-    match reference, answer:
-        case Value(), Value():
-            return _same_value(reference, answer)
-        case Restated(forms), _:
-            return any(_same(form, answer) for form in forms)
-        case _, Restated(forms):
-            return any(_same(reference, form) for form in forms)
-        case Named(name, value, equation), Named(other_name, other_value, other_equation):
-            if _same_name(name, other_name):
-                return _same(value, other_value)
-            return bool(equation and other_equation and _same(equation, other_equation))
-        case Named(equation=equation), Relation():
-            return equation is not None and _same(equation, answer)
-        case Relation(), Named(equation=equation):
-            return equation is not None and _same(reference, equation)
-        case Relation(), Relation():
-            return _same_relation(reference, answer)
-        case Several([only]), _ if not isinstance(answer, Several | Named):
-            return _same(only, answer)
-        case Named(value=value), _:
-            return _same(value, answer)
-        case _, Named(value=value):
-            return _same(reference, value)
-        case Several(), Several():
-            if _names_unknowns(reference) != _names_unknowns(answer) and not (reference.is_set or answer.is_set):
-                return _same_in_order(_coordinates(reference), _coordinates(answer))
-            return _same_in_any_order(reference.parts, answer.parts)
-        case _, Several([only]):
-            return _same(reference, only)
-        case Value(), Several(parts):  # 5/2 or 2.5
-            return bool(parts) and all(isinstance(part, Value) and _same_value(reference, part) for part in parts)
-        case Ordered(), Ordered():
-            return reference.kind == answer.kind and _same_in_order(reference.parts, answer.parts)
-        case Matrix(), Matrix():
-            return reference.columns == answer.columns and _same_in_order(reference.parts, answer.parts)
-        case Ordered(":"), Value():
-            return (fraction := _as_fraction(reference)) is not None and _same_value(fraction, answer)
-        case Value(), Ordered(":"):
-            return (fraction := _as_fraction(answer)) is not None and _same_value(reference, fraction)
-    return _same_in_order(_coordinates(reference), _coordinates(answer))
-
-
-def _same_name(name: str, other: str) -> bool:
-    """Two different variables are two different claims, but x_1 may stand for x, and a word or f(x) for any."""
-    if name == other:
-        return True
-    if "_" in name and "_" in other:
-        return False
-    stems = [re.split(r"[_(]", each)[0] for each in (name, other)]
-    return stems[0] == stems[1] or any(re.fullmatch("[A-Za-z][a-z]{2,}", stem) for stem in stems) or {*stems} == {*"fy"}
-
-
-def _same_in_order(expected: list[Answer], given: list[Answer]) -> bool:
-    return len(expected) == len(given) > 0 and all(map(_same, expected, given))
-
-
-def _same_in_any_order(expected: list[Answer], given: list[Answer]) -> bool:
-    if len(expected) != len(given):
-        return False
-    unmatched = list(given)
-    for part in expected:
-        match = next((other for other in unmatched if _same(part, other)), None)
-        if match is None:
+    def _same_text(self, reference: str, answer: str) -> bool:
+        (reference, expected_domain), (answer, domain) = split_domain(reference), split_domain(answer)
+        if expected_domain and not (domain and self._same_domain(expected_domain, domain)):
             return False
-        unmatched.remove(match)
-    return True
+        expected, given = read_answer(reference), read_answer(answer)
+        return self._same(expected, given) and not self._repeats_a_range(reference, answer, given)
+
+    def _same_domain(self, reference: str, answer: str) -> bool:
+        return self._same(read_answer(reference), read_answer(answer))
+
+    def _repeats_a_range(self, reference: str, answer: str, given: Answer) -> bool:
+        """As 1 < x < 2 does, where that was to be written as an interval."""
+        if self.by_value_alone or isinstance(given, Value) or signs(answer) == signs(reference):
+            return False
+        return self.question.asks_for("a form") and compact(answer) in map(compact, self.question.formulas)
+
+    def _same(self, reference: Answer, answer: Answer) -> bool:
+        match reference, answer:
+            case Value(), Value():
+                return self._same_value(reference, answer)
+            case Restated(forms), _:
+                results = [form for form in forms if not has_work(form) and form.text not in self.question.expressions]
+                return any(self._same(form, answer) for form in results or forms[-1:])
+            case _, Restated(forms):
+                return any(self._same(reference, form) for form in forms)
+            case Named(name, value, equation), Named(other_name, _, other_equation):
+                renamed = with_arguments_of(name, answer)
+                if same_name(name, renamed.name):
+                    return self._same(value, renamed.value)
+                return other_equation is not None and self._same(reference, other_equation)
+            case Named(equation=equation), Relation():
+                return equation is not None and self._same(equation, answer) and self._is_solved(equation, answer)
+            case Relation(), Named(equation=equation):
+                return equation is not None and self._same(reference, equation)
+            case Relation(), Relation():
+                return same_relation(reference, answer, self.question) and self._is_worked_out(reference, answer)
+            case Several([only]), _ if not isinstance(answer, Several | Named):
+                return self._same(only, answer)
+            case Named(value=value), _:
+                return self._same(value, answer)
+            case _, Named(value=value):
+                return self._same(reference, value)
+            case Several(), Several():
+                if _names_unknowns(reference) != _names_unknowns(answer) and not (reference.is_set or answer.is_set):
+                    return self._same_in_order(_coordinates(reference), _coordinates(answer))
+                if (labels := _labels(reference)) and (own_labels := _labels(answer)):
+                    if labels.keys() == own_labels.keys():
+                        return all(self._same(labels[label], own_labels[label]) for label in labels)
+                return self._same_in_any_order(reference.parts, answer.parts)
+            case _, Several([only]):
+                return self._same(reference, only)
+            case Value(), Several(parts):  # 5/2 or 2.5
+                return bool(parts) and all(isinstance(part, Value) and self._same(reference, part) for part in parts)
+            case Ordered(), Ordered():
+                return reference.kind == answer.kind and self._same_in_order(reference.parts, answer.parts)
+            case Matrix(), Matrix():
+                return reference.columns == answer.columns and self._same_in_order(reference.parts, answer.parts)
+            case Ordered(":"), Value():
+                return (fraction := _as_fraction(reference)) is not None and self._same(fraction, answer)
+            case Value(), Ordered(":"):
+                return (fraction := _as_fraction(answer)) is not None and self._same(reference, fraction)
+        return self._same_in_order(_coordinates(reference), _coordinates(answer))
+
+    def _same_in_order(self, expected: list[Answer], given: list[Answer]) -> bool:
+        return len(expected) == len(given) > 0 and all(map(self._same, expected, given))
+
+    def _same_in_any_order(self, expected: list[Answer], given: list[Answer]) -> bool:
+        if len(expected) != len(given):
+            return False
+        unmatched = list(given)
+        for part in expected:
+            match = next((other for other in unmatched if self._same(part, other)), None)
+            if match is None:
+                return False
+            unmatched.remove(match)
+        return True
+
+    def _same_value(self, reference: Value, answer: Value) -> bool:
+        if not same_value(reference, answer, self.question):
+            return False
+        if self.by_value_alone or answer.formula is None or reference.formula is None:
+            return True
+        # A product of prime powers is one of a number's own forms, unless the question gave the primes.
+        if not is_finished(answer, reference) and factorisation(answer) <= self.question.numbers:
+            return False
+        return not is_copied(answer, reference, self.question)
+
+    def _is_worked_out(self, reference: Relation, answer: Relation) -> bool:
+        if self.by_value_alone or signs(_written(answer)) == signs(_written(reference)):
+            return True
+        if any(map(has_work, (answer.left, answer.right))) and not any(
+            map(has_work, (reference.left, reference.right))
+        ):
+            return False
+        return not any(is_nearer(_written(answer), text, _written(reference)) for text in self._sources_of(reference))
+
+    def _is_solved(self, solution: Relation, answer: Relation) -> bool:
+        """Any equation may stand for the line y = 2x + 3, unless it was to be solved for y. For y = 12, none may."""
+        if self.by_value_alone or solution.left.text in (answer.left.text, answer.right.text):
+            other_side = answer.right if answer.left.text == solution.left.text else answer.left
+            return self.by_value_alone or self._same(solution.right, other_side)
+        is_number = solution.right.formula is not None and solution.right.formula.is_number
+        return (not is_number or self.question.asks_for("a line")) and not self._sources_of(solution)
+
+    def _sources_of(self, reference: Relation) -> list[str]:
+        """The question's equations that say what the reference says, in another form."""
+        letters = _letters(_written(reference))
+        sources = []
+        for text in self.question.formulas:
+            if _letters(text) == letters and signs(text) != signs(_written(reference)):
+                source = read_answer(text)
+                relation = source.equation if isinstance(source, Named) else source
+                if isinstance(relation, Relation) and same_relation(reference, relation, self.question):
+                    sources.append(text)
+        return sources
+
+
+def _written(relation: Relation) -> str:
+    return f"{relation.left.text} {relation.sign} {relation.right.text}"
+
+
+def _letters(text: str) -> set[str]:
+    return {sign for sign in signs(text) if isinstance(sign, str) and sign.isalpha()}
+
+
+def _labels(answer: Several) -> dict[str, Answer]:
+    """The parts of "min: 3, max: 8", by the start of each label; none unless all have different labels."""
+    labels = {
+        part.name.lower().removeprefix("the")[:3]: part.value
+        for part in answer.parts
+        if isinstance(part, Named) and is_word(part.name)
+    }
+    return labels if len(labels) == len(answer.parts) else {}
 
 
 def _names_unknowns(answer: Several) -> bool:
     """Whether it is like x = 1, y = 2, where the order matters, and not like x_1 = 1, x_2 = 2."""
-    return len({part.name.partition("_")[0] for part in answer.parts if isinstance(part, Named)}) > 1
+    names = [part.name for part in answer.parts if isinstance(part, Named) and not is_word(part.name)]
+    return len({name.partition("_")[0] for name in names}) > 1
 
 
 def _coordinates(answer: Answer) -> list[Answer]:
@@ -147,73 +237,7 @@ def _coordinates(answer: Answer) -> list[Answer]:
 def _as_fraction(ratio: Ordered) -> Value | None:
     """Only in lowest terms, since 4:30 may be a time."""
     match ratio.parts:
-        case [Value(formula=above) as first, Value(formula=below)] if above is not None and below is not None:
+        case [Value(formula=above) as first, Value(formula=below) as second] if above and below:
             if not (above.is_Integer and below.is_Integer and gcd(int(above), int(below)) > 1):
-                return replace(first, text="", formula=above / below)
+                return replace(read_value(rf"\frac{{{first.text}}}{{{second.text}}}"), unit=first.unit)
     return None
-
-
-def _same_relation(reference: Relation, answer: Relation) -> bool:
-    if reference.sign != answer.sign:
-        return False
-    expected, given = _left_minus_right(reference), _left_minus_right(answer)
-    if expected is None or given is None or expected.is_number or given.is_number:
-        return _same_value(reference.left, answer.left) and _same_value(reference.right, answer.right)
-    tolerance = max(side.tolerance for side in (reference.left, reference.right, answer.left, answer.right))
-    ratio = constant_ratio(expected, given, 10 * tolerance)
-    return ratio is not None and (reference.sign in ("=", r"\ne") or bool(ratio.is_positive))
-
-
-def _left_minus_right(relation: Relation) -> sympy.Expr | None:
-    left, right = relation.left.formula, relation.right.formula
-    return None if left is None or right is None else left - right
-
-
-def _same_value(reference: Value, answer: Value) -> bool:
-    units_agree = reference.unit.agrees_with(answer.unit)
-    if reference.formula is None or answer.formula is None:
-        return units_agree and _as_text(reference) == _as_text(answer)
-    if units_agree and _same_number(reference, answer):
-        return True
-    if not units_agree and reference.unit.measures | answer.unit.measures != {"°", "rad"}:
-        return False
-    converted = _without_unit(reference, answer), _without_unit(answer, reference)
-    return converted != (reference, answer) and _same_number(*converted)
-
-
-def _same_number(reference: Value, answer: Value) -> bool:
-    expected, given = reference.formula, answer.formula
-    assert expected is not None and given is not None
-    if expected.is_Integer and not reference.tolerance:
-        return same_formula(expected, given)  # A whole number is never rounded: 1.234568e8 is not 123456789.
-    if same_formula(expected, given, max(reference.tolerance, answer.tolerance)):
-        return True
-    if bool(reference.tolerance) == bool(answer.tolerance):
-        return False
-    # One is exact, and the other's digits may be cut off instead of rounded, as in 0.666666.
-    raised = expected * (1 + reference.tolerance), given * (1 + answer.tolerance)
-    return same_formula(*raised, (reference.tolerance + answer.tolerance) * Fraction(99, 100))
-
-
-def _without_unit(value: Value, other: Value) -> Value:
-    """35% is also 0.35, and 90° is also pi/2."""
-    assert value.formula is not None and other.formula is not None
-    own = value.unit.measures - other.unit.measures
-    if "%" in own:
-        return replace(value, formula=value.formula / 100)
-    if "°" in own and other.formula.has(sympy.pi):
-        return replace(value, formula=value.formula * sympy.pi / 180)
-    return value
-
-
-def _as_text(value: Value) -> str:
-    """Letter case and punctuation count only in a formula."""
-    text = value.text
-    if not re.search(r"[\\^_=+\d]", text):
-        text = re.sub(r"^«(?:an?|the)» |[.'\"()]", "", text.casefold())
-    return _compact(text)
-
-
-def _compact(text: str) -> str:
-    """Spaces count only between digits."""
-    return re.sub(r"(?<!\d) | (?!\d)|(?<=[_^])\{(\w)\}", r"\1", unmarked(text))

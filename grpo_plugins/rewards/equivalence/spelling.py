@@ -6,6 +6,7 @@ Words come out marked, as in `5 «cm»`, so that no later step takes a word for 
 import re
 import unicodedata
 from collections.abc import Callable
+from functools import lru_cache
 
 
 def _nested(opening: str, closing: str, depth: int = 6) -> str:
@@ -24,7 +25,7 @@ _SYMBOLS = {
     "÷": r"\div ", "±": r"\pm ", "∓": r"\mp ", "√": r"\sqrt ", "∛": r"\sqrt[3]", "∞": r"\infty ", "≤": r"\le ",
     "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∈": r"\in ", "\N{UNION}": r"\cup ", "∅": r"\emptyset ",
     "\N{DOUBLE-STRUCK CAPITAL R}": r"\mathbb{R}", "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ",
-    "⟨": "(", "⟩": ")", "º": "°", "˚": "°",
+    "⟨": "(", "⟩": ")", "\N{PRIME}": "'", "\N{RIGHT SINGLE QUOTATION MARK}": "'", "≡": r"\equiv ", "º": "°", "˚": "°",
     "、": ",", "。": ".", "或": " or ", "和": " and ", "«": "", "»": "",
 }  # fmt: skip
 # Each command, with the other names for it.
@@ -82,6 +83,11 @@ _LAYOUT: list[_Rule] = [
     (r"\\langle|\\lparen", "("),
     (r"\\rangle|\\rparen", ")"),
     (rf"\{{([^{{}}]*)\\over(?![a-z])({IN_BRACES})\}}", r"\\frac{\1}{\2}"),
+    (r"\\prime(?![a-z]) ?", "'"),
+    (r"\^ ?(?:('+)|\{ ?('+)\})", r"\1\2"),
+    (r"\^ ?\{ ?('+)(?=\d)", r"\1^{"),
+    (r'(?<=\d)"', "''"),
+    (r"\\equiv(?![a-z])(?!.*mod)", "="),
     (r"\\lt(?![a-z])", "<"),
     (r"\\gt(?![a-z])", ">"),
     (r"<=", r"\\le "),
@@ -139,6 +145,7 @@ _FINISH: list[_Rule] = [
 ]
 
 
+@lru_cache(maxsize=1024)  # A group shares its reference, and most of its answers.
 def tidy(text: str) -> str:
     text = _apply(_LAYOUT + _WORDS, " ".join(_from_unicode(text).split()))
     while (unwrapped := _apply(_WRAPPERS, text)) != text:
@@ -150,6 +157,11 @@ def unmarked(text: str) -> str:
     return text.replace("«", "").replace("»", "")
 
 
+def compact(text: str) -> str:
+    """Spaces count only between digits."""
+    return re.sub(r"(?<!\d) | (?!\d)|(?<=[_^])\{(\w)\}", r"\1", unmarked(text))
+
+
 def _apply(rules: list[_Rule], text: str) -> str:
     for pattern, replacement in rules:
         text = re.sub(pattern, replacement, text)
@@ -157,10 +169,13 @@ def _apply(rules: list[_Rule], text: str) -> str:
 
 
 def _from_unicode(text: str) -> str:
+    if text.isascii():
+        return text
     # NFKC turns a raised 2 into a plain one, and 1½ into 11/2, so those are set apart first.
     text = re.sub("[⁻⁰¹²³⁴-⁹ⁿ]+", r"^{\g<0>}", text)
     text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
     text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
+    text = re.sub("[①-⑨]", r"(\g<0>)", text)
     symbols = str.maketrans(_SYMBOLS)
     text = unicodedata.normalize("NFKC", text.translate(symbols)).translate(symbols)
     return re.sub("(\\d+)\N{FRACTION SLASH}(\\d+)", r"\\frac{\1}{\2}", text)

@@ -14,7 +14,7 @@ from grpo_plugins.rewards.equivalence.values import THOUSANDS, VARIABLE, Value, 
 
 _OR = r"(?i:«or»)|\\cup|\\lor|\\vee"
 _SEPARATOR = rf"(?:[,;⏎] ?)?(?:{_OR}|(?i:«and»))|[,;⏎]"
-_RELATION = r"[=<>]|\\(?:le|ge|ne|in|approx)(?![a-zA-Z])"
+RELATION = r"[=<>]|\\(?:le|ge|ne|in|approx)(?![a-zA-Z])"
 _FLIPPED = {">": "<", r"\ge": r"\le"}
 # Such as x_1, Area, AB, |z|, f(2) and E[X].
 _QUANTITY = (
@@ -34,6 +34,19 @@ _QUANTIFIER = re.compile(
     r",? ?\(?(?:(?:«for» «(?:all|every|any|some)»|\\forall)(?:(?!«or»)[^\d=<>])*"
     r"|(?:«for» |«where» )?(?<=[, (])[a-z] ?\\in ?\\set[ZR] ?\)?)$"
 )
+# Such as "where C is a constant", or the "for x > 0" after a function.
+_ABOUT_A_CONSTANT = re.compile(
+    rf",? ?\(?(?:«(?:where|for|with)» )?(?:«?[a-zA-Z]»?(?:_\{{\d\}})?(?:,| «and»)? )+«(?:is|are)» (?:«?\w+»? ){{0,3}}"
+    r"«(?:constants?|integers?|numbers?)» ?\)?$"
+)
+_BOUND = r"(?:[<>]|\\[lgn]e) ?"
+_DOMAIN = re.compile(
+    r"(?:,? ?\(?(?:«(?:for|where)»|\\forall)(?: «(?:all|every|any|each|real|positive|integers?)»)*|,| \() ?"
+    rf"(?P<condition>(?:-?[\d.]+ ?{_BOUND})?(?P<variable>[a-z]) ?(?:{_BOUND}-?[\d.]+|\\in ?[(\[][^()\[\]]*[)\]]))"
+    r" ?\)?$"
+)
+_LABEL = re.compile(rf"((?:{WORD} ?)+?)(?::|«is»:?) ?(?=.)")
+_STATEMENTS = re.compile(r"(?:\([1-9]\) ?){2,}")
 # Such as "(or 2.5)" and "(about 7.07)".
 _ASIDE = re.compile(r" \( ?(?:(«or»)|=|\\approx|«(?:approximately|about)») ?([^()]+)\)$")
 _NO_SOLUTION = re.compile(r"(?i)\\emptyset|\\\{ ?\\\}|«no» (?:«real» )?«solutions?»|(?:«the» )?«empty» «set»")
@@ -42,15 +55,30 @@ _ALL_REALS = re.compile(r"(?i)\\setR|«all» «real» «numbers»|«all» «real
 
 def read_answer(text: str) -> Answer:
     introduction = _INTRODUCTION.match(text)
-    if introduction and not changes_the_claim(introduction[0]):
+    if introduction and not changes_the_claim(introduction[0]) and not _has_labelled_parts(text):
         text = text[introduction.end() :] or text
-    text = _ASIDE.sub(lambda aside: f" {aside[1] or '='} {aside[2]}", text)
-    return _read(_QUANTIFIER.sub("", text) or text)
+    text = _ASIDE.sub(lambda aside: " ".join(["", aside[1] or r"\approx", aside[2]]), text)
+    return _read(_QUANTIFIER.sub("", _ABOUT_A_CONSTANT.sub("", text)) or text)
+
+
+def split_domain(text: str) -> tuple[str, str]:
+    """A formula such as f(x) = 2x, and the condition on its variable that follows it, if there is one."""
+    if not (domain := _DOMAIN.search(text)):
+        return text, ""
+    formula, variable = text[: domain.start()], domain["variable"]
+    name, *values = split_outside_brackets(formula, RELATION)[::2]
+    uses_variable = variable in re.sub(rf"\\[a-zA-Z]+|{WORD}", "", formula) and name != variable
+    is_function = formula.count("=") == len(values) and (values or "«" in domain[0])
+    return (formula, domain["condition"]) if uses_variable and is_function else (text, "")
+
+
+def _has_labelled_parts(text: str) -> bool:
+    return any(map(_LABEL.match, split_outside_brackets(text, _SEPARATOR)[2::2])) if "«" in text else False
 
 
 def _read(text: str) -> Answer:
     text = text.strip()
-    pieces = [variant for piece in _split(text, _SEPARATOR)[::2] for variant in _both_signs(piece)]
+    pieces = [variant for piece in split_outside_brackets(text, _SEPARATOR)[::2] for variant in _both_signs(piece)]
     if len(pieces) == 1:
         return _read_one(text)
     parts = [_read_one(piece) for piece in pieces]
@@ -69,13 +97,17 @@ def _several(parts: list[Answer], is_set: bool) -> Several:
 def _read_one(text: str) -> Answer:
     if _NO_SOLUTION.fullmatch(text):
         return Several([], is_set=True)
+    if _STATEMENTS.fullmatch(text):  # (1)(3) lists the true statements.
+        return Several([read_value(digit) for digit in re.findall(r"\d", text)], is_set=True)
+    if (label := _LABEL.match(text)) and not changes_the_claim(re.sub("(?i)«the» «(?:least|most)»", "", label[1])):
+        return Named(_name(label[1]), _read_one(text[label.end() :]))
     if _ALL_REALS.fullmatch(text):
         return _range("(", r"-\infty", r"\infty", ")")
     if hole := re.fullmatch(r"\\setR ?(?:\\setminus|-) ?\\\{([^,]*)\\\}", text):
         return _all_but(hole[1])
-    if len(sides := _split(text, _RELATION)) > 1:
+    if len(sides := split_outside_brackets(text, RELATION)) > 1:
         return _read_relation(sides[::2], sides[1::2]) or read_value(text)
-    if len(terms := _split(text, ":")[::2]) > 1:
+    if len(terms := split_outside_brackets(text, ":")[::2]) > 1:
         return Ordered(":", [read_value(term) for term in terms])
     if matrix := re.fullmatch(r"([^⟦]*)⟦([^⟦]*)⟧", text):
         return _read_matrix(matrix[1].strip().removesuffix(r"\cdot"), matrix[2])
@@ -92,7 +124,7 @@ def _read_brackets(opening: str, inside: str, closing: str) -> Answer | None:
     if opening == r"\{" and (condition := re.fullmatch(r" ?[a-z] ?(?:\\in ?\\setR ?)?[|:](.*)", inside)):
         return _read(condition[1])
     # (1,200) is a pair, but (1,200, 5) and (1,000,5) have thousands in them.
-    pieces = _split(inside, "[,;]", thousands=", " in inside or ",00" in inside)[::2]
+    pieces = split_outside_brackets(inside, "[,;]", thousands=", " in inside or ",00" in inside)[::2]
     if opening == r"\{":
         return Several([_read_one(variant) for piece in pieces for variant in _both_signs(piece)], is_set=True)
     if len(pieces) == 1:
@@ -102,8 +134,16 @@ def _read_brackets(opening: str, inside: str, closing: str) -> Answer | None:
 
 def _read_matrix(factor: str, body: str) -> Answer:
     rows = [row.split("&") for row in body.split("⏎") if row.strip()]
-    cells = [f"{factor}({cell})" if factor else cell.strip() for row in rows for cell in row]
-    return Matrix(max(map(len, rows), default=0), [read_value(cell) for cell in cells])
+    cells = [_times(factor, cell.strip()) if factor else read_value(cell.strip()) for row in rows for cell in row]
+    return Matrix(max(map(len, rows), default=0), list(cells))
+
+
+def _times(factor: str, cell: str) -> Value:
+    """A common denominator may stand before a finished matrix, so it does not count as part of how a cell is written."""
+    product = read_value(f"{factor}({cell})")
+    if factor.lstrip("-").startswith(r"\frac{1}") and product.formula is not None:
+        return replace(read_value(cell), text=product.text, formula=product.formula)
+    return product
 
 
 def _read_relation(sides: list[str], signs: list[str]) -> Answer | None:
@@ -122,10 +162,10 @@ def _read_relation(sides: list[str], signs: list[str]) -> Answer | None:
     if not set(signs) <= {"=", r"\approx"}:
         return relation
     if not named:
-        return _restated(sides) or relation
+        return _restated(sides, signs) or relation
     # In A = pi r^2 = 25 pi, the formula in the middle is working.
     numbers = [side for side in sides[1:] if _is_number(side)] if _is_number(sides[-1]) else sides[1:]
-    value = _read(sides[1]) if relation else _restated(numbers)
+    value = _read(sides[1]) if relation else _restated(numbers, signs)
     if value is None or _mentions(value, sides[0]):
         return relation
     return Named(_name(sides[0]), value, relation)
@@ -163,7 +203,7 @@ def _overlap(parts: list[Answer]) -> Named | None:
     return None
 
 
-def _restated(sides: list[str]) -> Restated | None:
+def _restated(sides: list[str], signs: list[str]) -> Restated | None:
     """Only if each form is the first one, exactly or rounded. Otherwise 5 = 6 would be a hedge."""
     first, *others = map(read_value, sides)
     forms = [first]
@@ -173,7 +213,7 @@ def _restated(sides: list[str]) -> Restated | None:
         scale = sympy.Rational(1, 100) if "%" in form.unit.measures - first.unit.measures else 1
         gap, size = sympy.Abs(first.formula - form.formula * scale).expand(), sympy.Abs(first.formula)
         rounding = size / 10**30
-        if re.fullmatch(r"-?\d*\.?\d+", form.text):
+        if re.fullmatch(r"-?\d*\.?\d+", form.text) and ("." in form.text or r"\approx" in signs or scale != 1):
             rounding = scale * sympy.Integer(10) ** Decimal(form.text).as_tuple().exponent / 2
         if gap != 0 and not (gap.is_number and gap.evalf(50) <= rounding):
             return None
@@ -183,7 +223,7 @@ def _restated(sides: list[str]) -> Restated | None:
 
 
 def _is_name(text: str) -> bool:
-    return bool(_NAME.fullmatch(text)) and text != r"\pi" and not re.search("(?i)«(?:not|or)»", text)
+    return bool(_NAME.fullmatch(text)) and text != r"\pi" and not re.search("(?i)«(?:not|or|wrong|incorrect)»", text)
 
 
 def _name(text: str) -> str:
@@ -211,7 +251,7 @@ def _both_signs(text: str) -> list[str]:
     return [template % signs for signs in product("+-", repeat=count)]
 
 
-def _split(text: str, separator: str, thousands: bool = True) -> list[str]:
+def split_outside_brackets(text: str, separator: str, thousands: bool = True) -> list[str]:
     """As `re.split` with a group, but only outside brackets: piece, separator, piece, and so on."""
     pieces, depth, start = [], 0, 0
     skipped = f"{THOUSANDS}|" if thousands else ""

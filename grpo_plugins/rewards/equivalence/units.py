@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from grpo_plugins.rewards.equivalence.spelling import WORD
 
 NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_SCALES |= {"万": 10**4, "亿": 10**8}
+_POWERS_OF_TEN = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8}
+_SCALES = {"dozen": "12"} | {word: f"10^{{{power}}}" for word, power in _POWERS_OF_TEN.items()}
 # A hedge, a denial, a bound or more arithmetic: with one of these, the number alone is not the answer.
 _NOT_A_UNIT = re.compile(
     r"n?or|and|not?|never|maybe|perhaps|possibl[ye]|probably|either|else|otherwise|if|unless|but|except|versus|vs"
     r"|wrong|incorrect|false|unsure|guess|least|most|than|under|above|below|between|to|up|onward"
+    r"|cannot|fail|invalid|impossible|excluded|eliminated|rejected|ruled|mistaken?|unlikely|doubtful"
     r"|plus|minus|negative|factorial|twice|double|half|halve|third"
     r"|lakh|crore|mil|mn|bn|grand|\w+illion"
     rf"|(?:four|fif|six|seven|eigh|nin)(?:th|ty|teen)|twenty|thirty|forty|thirteen|eleventh|twelfth|"
@@ -68,7 +69,7 @@ def split_unit(text: str) -> tuple[str, Unit]:
     signs = []
     if currency := _CURRENCY.match(text):
         signs, text = [currency[2] or currency[3]], currency[1] + text[currency.end() :]
-    for word, factor in _SCALES.items():
+    for word, factor in _SCALES.items() if "«" in text else ():
         text = re.sub(rf"(?<=[\d}}]) ?«{word}s?»", rf"\\cdot {factor} ", text)
     text = _UNIT_FRACTION.sub(r"\1/\2", text)
     text = re.sub(r"(?<=[\d}]) (?:«([kM])» ?)?\\Omega$", r"«\1Ω»", text)

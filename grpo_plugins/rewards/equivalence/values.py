@@ -6,7 +6,7 @@ version of ANTLR.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
@@ -15,7 +15,7 @@ import sympy
 from latex2sympy2_extended import latex2sympy
 from latex2sympy2_extended.symbols import GREEK_LETTER_MAP
 
-from grpo_plugins.rewards.equivalence.spelling import FUNCTIONS, IN_BRACES, WORD, unmarked
+from grpo_plugins.rewards.equivalence.spelling import FUNCTIONS, IN_BRACES, IN_PARENTHESES, WORD, unmarked
 from grpo_plugins.rewards.equivalence.units import NUMBER_WORDS, Unit, split_unit
 
 THOUSANDS = r"(?<![\d.])[1-9]\d{0,2}(?:,\d{3})+(?!\d)"
@@ -27,10 +27,15 @@ VARIABLE = (
     rf"|(?:\\(?:d?dot|hat|vec|tilde|overline) ?\{{\w+\}}|{_LETTER})'*(?: ?_ ?(?:\{{{IN_BRACES}\}}|{WORD}|\\[a-z]+|\w))?"
     r"(?:(?<!\\pi)(?<![ei])\((?:\d+|[a-z])\))?"
 )
+_MIXED = re.compile(r"(?<![\d.])\d+(?: ?\\frac\{ ?\d+ ?\}\{ ?\d+ ?\}| \d+/\d+(?![\d.]))")
+_FLOOR = re.compile(
+    rf"(?<!\\sqrt)\[ ?(\\frac\{{{IN_BRACES}\}}\{{{IN_BRACES}\}}|\\sqrt\{{{IN_BRACES}\}}|\\log_\{{\w+\}} ?\w"
+    rf"|(?:\w+|\({IN_PARENTHESES}\)) ?/ ?\w+|[nx]) ?\](?! ?\^)"
+)
 # Whatever is neither a number, a variable nor known syntax makes the value text.
 _TOKEN = re.compile(
     r"(?P<repeating>\d*\.\d*\\overline\{\d+\})"
-    r"|(?P<mixed>\d+(?: ?\\frac\{ ?\d+ ?\}\{ ?\d+ ?\}| \d+/\d+(?![\d.])))"
+    rf"|(?P<mixed>{_MIXED.pattern})"
     r"|(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
     rf"|(?P<syntax>\\(?:{FUNCTIONS}|sec|frac|binom|choose|cdot|div|[lr]floor|[lr]ceil|max|min)(?![a-zA-Z])"
     r"|!(?!!)|[-+/^_(){}\[\]|, ])"
@@ -50,15 +55,28 @@ class Value:
     """None for words, and for notation that we do not evaluate. Those are compared as text."""
     tolerance: Fraction = Fraction(0)
     """The relative error that rounding may have put into its decimals."""
+    shape: sympy.Expr = sympy.S.Zero
+    """The formula as it was written, with a placeholder for each number and variable."""
+    leaves: dict[sympy.Symbol, sympy.Expr] = field(default_factory=dict)
+    """What each placeholder stands for."""
+
+    def of(self, part: sympy.Expr) -> sympy.Expr:
+        """The value of a part of `shape`."""
+        return _filled(part, self.leaves)
 
 
+@lru_cache(maxsize=256)
 def read_value(text: str) -> Value:
     text, unit = split_unit(text)
     text = re.sub(THOUSANDS, lambda number: number[0].replace(",", ""), text)
     if (word := unmarked(text).lower()) in NUMBER_WORDS:
         text = str(NUMBER_WORDS.index(word))
     decimals = re.findall(r"\d*\.\d+", text)
-    return Value(text, unit, _formula(text), max(map(_rounding_error, decimals), default=Fraction(0)))
+    tolerance = max(map(_rounding_error, decimals), default=Fraction(0))
+    shape, leaves = _shape_and_leaves(text)
+    if shape is None:
+        return Value(text, unit, None, tolerance)
+    return Value(text, unit, _filled(shape, leaves), tolerance, shape, leaves)
 
 
 def _rounding_error(decimal: str) -> Fraction:
@@ -70,25 +88,42 @@ def _rounding_error(decimal: str) -> Fraction:
     return max(Fraction(1, 2 * digits), Fraction(1, 10**15))  # A float's last digits are noise.
 
 
-def _formula(text: str) -> sympy.Expr | None:
+def _shape_and_leaves(text: str) -> tuple[sympy.Expr | None, dict[sympy.Symbol, sympy.Expr]]:
     text = re.sub(r"«([^«»])»|(?<=[\d{}+-])«([A-Za-z]{2,3})»", r"\1\2", text)  # variables that were set upright
     if re.search(r"\d [\d.]|\.\d*\.", re.sub(r"\d \d+/\d", "", text)) or re.fullmatch("[A-Z]{3,}", text):
-        return None  # Numbers side by side are no product, and the order matters in a run of capitals.
+        return None, {}  # Numbers side by side are no product, and the order matters in a run of capitals.
+    text = _FLOOR.sub(_floor_or_brackets, _MIXED.sub(_mixed_or_product, text))
     shape = ""
     leaves: dict[sympy.Symbol, sympy.Expr] = {}
     for token in _TOKEN.finditer(text):
         if token.lastgroup == "unknown":
-            return None
+            return None, {}
         if token.lastgroup == "syntax":
             shape += token[0]
             continue
         name = f"v{len(leaves)}"
         shape += rf"\variable{{{name}}}"
         leaves[sympy.Symbol(name)] = _leaf(token)
-    parsed = _parse(shape)
-    if parsed is None:
-        return None
-    return parsed.xreplace(leaves).replace(_is_odd_root_of_negative, lambda root: -((-root.base) ** root.exp))
+    return _parse(shape), leaves
+
+
+def _mixed_or_product(number: re.Match[str]) -> str:
+    whole, above, below = re.findall(r"\d+", number[0])
+    return number[0] if int(above) < int(below) else rf"{whole}\cdot\frac{{{above}}}{{{below}}}"
+
+
+def _floor_or_brackets(brackets: re.Match[str]) -> str:
+    """Contests write [n/2] for the floor. Around a lone fraction or root of a count, brackets could mean nothing else."""
+    letters = set(re.findall("[a-zA-Z]", re.sub(r"\\[a-z]+", "", brackets[1])))
+    is_floor = letters and (letters <= set("kmnpqN") or brackets[0] == brackets.string)
+    return rf"\lfloor {brackets[1]}\rfloor " if is_floor else brackets[0]
+
+
+def _filled(shape: sympy.Expr, leaves: dict[sympy.Symbol, sympy.Expr]) -> sympy.Expr:
+    formula = shape.xreplace(leaves)
+    if formula.is_Atom:
+        return formula
+    return formula.replace(_is_odd_root_of_negative, lambda root: -((-root.base) ** root.exp))
 
 
 def _is_odd_root_of_negative(part: sympy.Expr) -> bool:
@@ -102,7 +137,7 @@ def _leaf(token: re.Match[str]) -> sympy.Expr:
         return sympy.Rational(*Decimal(text).as_integer_ratio())
     if token.lastgroup == "mixed":
         whole, above, below = map(sympy.Integer, re.findall(r"\d+", text))
-        return whole + above / below if above < below else whole * above / below
+        return whole + above / below
     if token.lastgroup == "repeating":
         start, period = text.rstrip("}").split(r"\overline{")
         places = len(start.partition(".")[2])
