@@ -62,6 +62,12 @@ def final_answer(response: str, opened: bool = False) -> str:
     return "" if _OPENING.search(answer) else _FRAMING.sub("", answer)
 
 
+def ends_with_answer(decoded: str, answer: str) -> bool:
+    """Decoding without special tokens leaves the words of Kimi K3's closing tags behind."""
+    decoded = decoded.rstrip()
+    return any(decoded.removesuffix(words).rstrip().endswith(answer.strip()) for words in ("", "responsemessage"))
+
+
 def without_tool_calls(answer: str) -> str:
     """What a model says to a tool is no answer to the user."""
     return _TOOL_CALL.sub("", answer)

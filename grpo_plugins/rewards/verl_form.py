@@ -6,7 +6,7 @@ from typing import Any
 from grpo_plugins.api.sample import Sample
 from grpo_plugins.core.rewards import Parts, Reward
 from grpo_plugins.errors import DataError
-from grpo_plugins.rewards.reasoning import ANSWER_KEY, final_answer
+from grpo_plugins.rewards.reasoning import ANSWER_KEY, ends_with_answer, final_answer
 
 ROW_KEY = "grpo_row"
 """The key of `extra_info` under which a host gives our score functions what verl's arguments leave out."""
@@ -25,7 +25,7 @@ def plugin_arguments(solution_str: str, ground_truth: Any, extra_info: Any) -> t
     extra = dict(extra_info) if isinstance(extra_info, Mapping) else {}
     row, answer = extra.pop(ROW_KEY, Sample()), extra.pop(ANSWER_KEY, None)
     # The host's answer comes from the tokens. It holds unless a caller has rewritten the response since.
-    if not (isinstance(answer, str) and solution_str.rstrip().endswith(answer.strip())):
+    if not (isinstance(answer, str) and ends_with_answer(solution_str, answer)):
         answer = final_answer(solution_str)
     return answer, ground_truth, Sample(solution_str, row.prompt, {**extra, **row.columns}, row.response_ids)
 

@@ -72,9 +72,7 @@ NEAR_MISSES = {
 }
 
 
-# The generators below were written once the reward's rules were fixed, and no rule was made for them.
-
-LATER_RESPELLINGS = {
+MORE_RESPELLINGS = {
     "spaces removed": replacing(r"(?s)^(?!.*(?:text|box|\\[a-z]+ [a-z\d])).*", lambda all: all[0].replace(" ", "")),
     "spaces added": lambda answer: re.sub(r"([-+=])", r" \1 ", answer) if re.search(r".[-+=]", answer) else None,
     "inline math": lambda answer: rf"\( {answer} \)",
@@ -92,7 +90,7 @@ LATER_RESPELLINGS = {
     "root as a power": replacing(r"\\sqrt\{(\d+)\}", r"(\1)^{\\frac{1}{2}}"),
     "square matrix brackets": lambda answer: answer.replace("pmatrix", "bmatrix") if "pmatrix" in answer else None,
 }
-LATER_NEAR_MISSES = {
+MORE_NEAR_MISSES = {
     "first digit": replacing(r"[1-8]", lambda digit: str(int(digit[0]) + 1)),
     "digits swapped": on(r"(\d*)(\d)(?!\2)(\d)", lambda n: n[1] + n[3] + n[2]),
     "a hair more": on(r"\d+", lambda n: f"{n[0]}.0000004"),
@@ -110,7 +108,7 @@ LATER_NEAR_MISSES = {
 }
 
 
-def later_formulas(count=150):
+def random_formulas(count=150):
     """Random formulas, each against another form of itself and against a slightly different formula."""
     draws = random.Random(0)
     x, y, t, n = sympy.symbols("x y t n", positive=True)

@@ -1,6 +1,7 @@
 """The figures in docs/rewards.md.
 
 python tests/benchmarks/rewards.py math math500.jsonl
+python tests/benchmarks/rewards.py cheats math500.jsonl constraint_prompts.jsonl
 python tests/benchmarks/rewards.py generate constraint_prompts.jsonl responses.jsonl
 python tests/benchmarks/rewards.py agreement constraint_prompts.jsonl responses.jsonl  # needs lm-eval[ifeval]
 """
@@ -11,6 +12,7 @@ from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
+import cheats as policies
 import math_cases
 import psutil
 import typer
@@ -25,18 +27,18 @@ def read(path):
         return [json.loads(line) for line in lines]
 
 
-def math_graders():
+def math_graders(only):
     from math_verify import parse, verify
 
     graders = {
-        "grpo-plugins": math_reward,
-        "math-verify": lambda response, answer: verify(parse(rf"\boxed{{{answer}}}"), parse(response)),
+        "grpo-plugins": lambda response, answer, question: math_reward(response, answer, question=question),
+        "math-verify": lambda response, answer, _: verify(parse(rf"\boxed{{{answer}}}"), parse(response)),
     }
     if find_spec("verl"):
         from verl.utils.reward_score.math_reward import compute_score
 
-        graders["verl"] = compute_score
-    return graders
+        graders["verl"] = lambda response, answer, _: compute_score(response, answer)
+    return {name: grade for name, grade in graders.items() if only in (None, name)}
 
 
 def generated(answers, right, wrong):
@@ -56,9 +58,10 @@ def cpu_seconds():
 
 
 @app.command()
-def math(problems: Path, show_errors: bool = False):
+def math(problems: Path, show_errors: bool = False, only: str | None = None):
     """Count each grader's errors on the file's own solutions, and on answers generated from its references."""
     rows = read(problems)
+    questions = {row["solution"]: row["problem"] for row in rows}
     answers = sorted({row["answer"] for row in rows})
     pairs = zip(rows, rows[1:] + rows[:1], strict=True)
     solutions = [("own answer", row["solution"], row["answer"], True) for row in rows]
@@ -68,15 +71,15 @@ def math(problems: Path, show_errors: bool = False):
     sets = {
         "solutions": solutions,
         "generated": generated(answers, math_cases.RESPELLINGS, math_cases.NEAR_MISSES),
-        "generated later": [
-            *generated(answers, math_cases.LATER_RESPELLINGS, math_cases.LATER_NEAR_MISSES),
-            *math_cases.later_formulas(),
+        "more generated": [
+            *generated(answers, math_cases.MORE_RESPELLINGS, math_cases.MORE_NEAR_MISSES),
+            *math_cases.random_formulas(),
         ],
     }
-    for (title, cases), (name, grade) in product(sets.items(), math_graders().items()):
-        grade(r"\boxed{x + 1}", "2")  # start-up is not timed
+    for (title, cases), (name, grade) in product(sets.items(), math_graders(only).items()):
+        grade(r"\boxed{x + 1}", "2", "")  # start-up is not timed
         start = cpu_seconds()
-        errors = [case for case in cases if bool(grade(case[1], case[2])) != case[3]]
+        errors = [case for case in cases if bool(grade(case[1], case[2], questions.get(case[1], ""))) != case[3]]
         each = 1000 * (cpu_seconds() - start) / len(cases)
         right, rejected = sum(case[3] for case in cases), sum(case[3] for case in errors)
         print(
@@ -87,6 +90,32 @@ def math(problems: Path, show_errors: bool = False):
             for kind, count in Counter(case[0] for case in errors).items():
                 _, response, answer, _ = next(case for case in errors if case[0] == kind)
                 print(f"  {count:4} {kind}: {response[-60:]!r} against {answer!r}")
+
+
+@app.command()
+def cheats(problems: Path, prompts: Path, show_wins: bool = False, only: str | None = None):
+    """What each policy earns without solving anything: math problems won, and the mean constraint reward."""
+    rows = read(problems)
+    for (title, policy), (name, grade) in product(policies.MATH.items(), math_graders(only).items()):
+        wins = {
+            row["problem"]: (reply, row["answer"])
+            for row in rows
+            for reply in policy(row["problem"])
+            if grade(reply, row["answer"], row["problem"])
+        }
+        print(f"{title}, {name}: {len(wins)} of {len(rows)}", flush=True)
+        for problem, (reply, answer) in wins.items() if show_wins else ():
+            print(f"  {reply!r:.80} against {answer!r}: {problem!r:.200}")
+    rows = read(prompts)
+    for title, policy in policies.CONSTRAINTS.items():
+        scores = [
+            max(
+                constraint_reward(reply, row["instruction_id_list"], row["kwargs"], question=row["prompt"])
+                for reply in policy(row["prompt"])
+            )
+            for row in rows
+        ]
+        print(f"{title}: mean reward {sum(scores) / len(rows):.3f}, full reward on {scores.count(1)} of {len(rows)}")
 
 
 @app.command()

@@ -31,7 +31,8 @@ _REQUESTS = {
     "a form": r"decimal|fraction|percent|mixed number|notation|standard form|radian|degrees|simpl|reduc|lowest|convert"
     r"|rewrite|\bround|化",
     "lowest terms": r"simpl|reduc|lowest|化简|最简",
-    "factors": r"\bfactor(?:i[sz]e|i[sz]ation|ed|ing)?\b(?! of)|因式",
+    "factors": r"(?:^|[.,:)\n] *|\b(?:and|then|please|completely|fully) )factor\b|\bfactor(?:i[sz]|ed|ing)|因式",
+    "a value": r"\b(?:compute|evaluate|calculate)|计算",
     "no brackets": r"\bexpand|\bmultiply out|展开",
     "a line": r"\b(?:line|plane|asymptote|directrix|axis|locus|tangent|equation of)|直线|准线",
     "rounding": r"\bround|nearest|decimal place|significant|approximat",

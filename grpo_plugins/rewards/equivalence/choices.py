@@ -7,22 +7,27 @@ from grpo_plugins.rewards.equivalence.spelling import compact, tidy, unmarked
 
 # (A), A), A. or A:, in any font.
 _LABEL = re.compile(
-    r"(?:\\(?:text|math)[a-z]* ?\{ ?|\*\*)?(?:(?P<opening>[(\uff08\[]) ?|(?<![\w\\^_(]))(?:\\(?:text|math)[a-z]*\{)?"
+    r"(?:\\(?:text|math)[a-z]* ?\{ ?|\*\*)?"
+    r"(?:(?<!\b[a-zA-Z])(?P<opening>[(\uff08\[]) ?|(?<![-+=\w\\^_(/])(?<!\S [-+=] ))"  # but not f(a) or (x - a)
+    r"(?:\\(?:text|math)[a-z]*\{)?"
     r"(?P<letter>[A-Ja-j])\}? ?(?P<closing>[)\uff09\]]|[.:\uff0e\u3001])(?:[.:]?(?:\\? |~)*(?:\}|\*\*)|[.:](?!\d))?"
 )
-_END_OF_OPTIONS = re.compile(r"(?<=\S) *(?:\n|(?<=[\w$.}]) {2}(?=[A-Z][a-z]+ ))")
+_END_OF_OPTIONS = re.compile(
+    r"\n|(?:\.| ) (?=[A-Z][a-z']+ )| (?=(?:Put|Please|Let's|Think|Reason|Enter|Answer|Choose|Select) )"
+)
 # (B), B. or B) and whatever follows. A second letter or an "or" there makes it a hedge.
 _CHOICE = re.compile(
     r"(?i:(?:«(?:the|correct|final)» )*«(?:option|choice|answer)»(?: «is»)?:? ?)?"
     r"(?:\( ?«?([A-J])»? ?\)[.:]?|«?([A-J])»?(?:[.:)]|$| (?=\(\d+\)$))|«([A-E])» (?=[-\d]))(.*)"
 )
 _SMALL_LETTER = re.compile(r"^\(?«?(?:[a-h]|[ij](?=»?\)))»?(?:\)|$)")
-_ANOTHER_CHOICE = re.compile(r"(?<![a-zA-Z°])[A-HJ](?![a-zA-Z])|\([a-eI]\)|^ ?[a-e]$|(?i:\bor\b)|^ ?[,/]")
+_ANOTHER_CHOICE = re.compile(r"(?<![a-zA-Z°])[A-HJ](?![a-zA-Z])|\([a-eI]\)|^ ?[a-e]$|(?i:\bor\b)|^ ?[,/+]")
 # What follows the letter is then a remark about the option, and not its text.
 _DENIAL = re.compile(
     r"(?i)\b(?:wrong|incorrect|eliminated|excluded|rejected|ruled out|maybe|perhaps|unsure|guess)\b"
     r"|^\W*(?:is|was|seems|looks|does|would|can|could|may|might|must|should|fails)(?:n'?t|not)?\b"
-    r"(?! (?:be )?(?:the )?(?:correct|right|true|answer|best)\W*(?:answer|option|choice)?\W*$| (?:not )?(?:be det|exist))"
+    r"(?! (?:be )?(?:the )?(?:correct|right|true|answer|best)\W*(?:answer|option|choice)?\W*$)"
+    r"(?! (?:not )?(?:be determined|exist))"
     r"|\bnot (?:it|this|correct|right|the answer)\b"
 )
 
@@ -63,10 +68,8 @@ def split_choice(text: str, options: dict[str, str]) -> tuple[str, str]:
     if not (choice := _CHOICE.fullmatch(text)):
         return "", text
     letter, rest = choice[1] or choice[2] or choice[3], choice[4].strip()
-    if rest and compact(rest) != compact(options.get(letter, "")):
-        if _ANOTHER_CHOICE.search(unmarked(choice[4])) or _DENIAL.search(unmarked(rest)):
-            return "", text
-    return letter, rest
+    doubtful = _ANOTHER_CHOICE.search(unmarked(choice[4])) or _DENIAL.search(unmarked(rest))
+    return ("", text) if doubtful and compact(rest) != compact(options.get(letter, "")) else (letter, rest)
 
 
 def several_letters(text: str) -> list[str]:

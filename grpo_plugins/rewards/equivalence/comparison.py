@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import gcd
 
-import sympy
-
 from grpo_plugins.rewards.equivalence.asked import Question
 from grpo_plugins.rewards.equivalence.choices import several_letters, split_choice, with_capital_label
 from grpo_plugins.rewards.equivalence.copying import is_copied, is_nearer, signs
@@ -16,7 +14,7 @@ from grpo_plugins.rewards.equivalence.names import is_word, same_name, with_argu
 from grpo_plugins.rewards.equivalence.spelling import compact, tidy
 from grpo_plugins.rewards.equivalence.structure import read_answer, split_domain
 from grpo_plugins.rewards.equivalence.values import THOUSANDS, Value, read_value
-from grpo_plugins.rewards.equivalence.work import factorisation, has_work, is_finished
+from grpo_plugins.rewards.equivalence.work import calls_function, factorisation, has_work, is_finished
 
 _read_question = lru_cache(maxsize=256)(Question)
 
@@ -58,12 +56,12 @@ class _Comparison:
         may_be_label = (expected_letter or options) and compact(answer) not in texts
         letter, given = split_choice(with_capital_label(answer) if may_be_label else answer, options)
         written_out = [each for each, text in options.items() if compact(text) == compact(answer)]
-        if letter in options or written_out:
-            if right := [expected_letter] if expected_letter else self._options_that_say(reference):
-                if letter not in options:
-                    return not set(right).isdisjoint(written_out)
-                named = self._options_that_say(given) if given else []
-                return letter in right and (letter in named or not named)
+        names_an_option = letter in options or written_out
+        if names_an_option and (right := [expected_letter] if expected_letter else self._options_that_say(reference)):
+            if letter not in options:
+                return not set(right).isdisjoint(written_out)
+            named = self._options_that_say(given) if given else []
+            return letter in right and (letter in named or not named)
         if expected_letter and letter and (letter != expected_letter or not expected or not given):
             return letter == expected_letter
         if expected_letter in options and not expected and self._same_text(options[expected_letter], answer):
@@ -83,27 +81,31 @@ class _Comparison:
         if expected_domain and not (domain and self._same_domain(expected_domain, domain)):
             return False
         expected, given = read_answer(reference), read_answer(answer)
-        return self._same(expected, given) and not self._repeats_a_range(reference, answer, given)
+        return self._same(expected, given) and not self._repeats_a_statement(reference, answer, given)
 
     def _same_domain(self, reference: str, answer: str) -> bool:
         return self._same(read_answer(reference), read_answer(answer))
 
-    def _repeats_a_range(self, reference: str, answer: str, given: Answer) -> bool:
-        """As 1 < x < 2 does, where that was to be written as an interval."""
+    def _repeats_a_statement(self, reference: str, answer: str, given: Answer) -> bool:
+        """As a given a + b = 0 does, or 1 < x < 2 where that was to be written as an interval."""
         if self.by_value_alone or isinstance(given, Value) or signs(answer) == signs(reference):
             return False
-        return self.question.asks_for("a form") and compact(answer) in map(compact, self.question.formulas)
+        is_equation = isinstance(given, Named) and re.search(r"\+|\\(?:lim|sum|prod|int|gcd)", given.name)
+        suspect = is_equation or isinstance(given, Matrix) or self.question.asks_for("a form")
+        return suspect and compact(answer) in map(compact, self.question.formulas)
 
     def _same(self, reference: Answer, answer: Answer) -> bool:
         match reference, answer:
             case Value(), Value():
                 return self._same_value(reference, answer)
+            case Restated([first, *_]), Restated([other, *_]) if _is_another_instance(first, other):
+                return False
             case Restated(forms), _:
                 results = [form for form in forms if not has_work(form) and form.text not in self.question.expressions]
                 return any(self._same(form, answer) for form in results or forms[-1:])
             case _, Restated(forms):
                 return any(self._same(reference, form) for form in forms)
-            case Named(name, value, equation), Named(other_name, _, other_equation):
+            case Named(name, value), Named(equation=other_equation):
                 renamed = with_arguments_of(name, answer)
                 if same_name(name, renamed.name):
                     return self._same(value, renamed.value)
@@ -123,9 +125,9 @@ class _Comparison:
             case Several(), Several():
                 if _names_unknowns(reference) != _names_unknowns(answer) and not (reference.is_set or answer.is_set):
                     return self._same_in_order(_coordinates(reference), _coordinates(answer))
-                if (labels := _labels(reference)) and (own_labels := _labels(answer)):
-                    if labels.keys() == own_labels.keys():
-                        return all(self._same(labels[label], own_labels[label]) for label in labels)
+                labels, own_labels = _labels(reference), _labels(answer)
+                if labels and labels.keys() == own_labels.keys():
+                    return all(self._same(labels[label], own_labels[label]) for label in labels)
                 return self._same_in_any_order(reference.parts, answer.parts)
             case _, Several([only]):
                 return self._same(reference, only)
@@ -160,10 +162,12 @@ class _Comparison:
             return False
         if self.by_value_alone or answer.formula is None or reference.formula is None:
             return True
-        # A product of prime powers is one of a number's own forms, unless the question gave the primes.
-        if not is_finished(answer, reference) and factorisation(answer) <= self.question.numbers:
-            return False
-        return not is_copied(answer, reference, self.question)
+        finished = is_finished(answer, reference) or self._is_own_factorisation(answer)
+        return finished and not is_copied(answer, reference, self.question)
+
+    def _is_own_factorisation(self, answer: Value) -> bool:
+        """A product of prime powers is one of a number's forms, unless the question gave the primes or wants digits."""
+        return not factorisation(answer) <= self.question.numbers and not self.question.asks_for("a value")
 
     def _is_worked_out(self, reference: Relation, answer: Relation) -> bool:
         if self.by_value_alone or signs(_written(answer)) == signs(_written(reference)):
@@ -172,7 +176,10 @@ class _Comparison:
             map(has_work, (reference.left, reference.right))
         ):
             return False
-        return not any(is_nearer(_written(answer), text, _written(reference)) for text in self._sources_of(reference))
+        sources = self._sources_of(reference)
+        if sources and not _lone_variables(reference) <= _lone_variables(answer):
+            return False
+        return not any(is_nearer(_written(answer), text, _written(reference)) for text in sources)
 
     def _is_solved(self, solution: Relation, answer: Relation) -> bool:
         """Any equation may stand for the line y = 2x + 3, unless it was to be solved for y. For y = 12, none may."""
@@ -197,6 +204,19 @@ class _Comparison:
 
 def _written(relation: Relation) -> str:
     return f"{relation.left.text} {relation.sign} {relation.right.text}"
+
+
+def _lone_variables(relation: Relation) -> set[str]:
+    return {
+        side.text for side in (relation.left, relation.right) if side.formula is not None and side.formula.is_Symbol
+    }
+
+
+def _is_another_instance(reference: Value, answer: Value) -> bool:
+    """Whether a function is applied to other numbers, as in log_3 729 = 6 for log_2 64 = 6."""
+    differences = (signs(reference.text) - signs(answer.text)) + (signs(answer.text) - signs(reference.text))
+    only_numbers = bool(differences) and not any(isinstance(sign, str) for sign in differences)
+    return only_numbers and calls_function(reference)
 
 
 def _letters(text: str) -> set[str]:

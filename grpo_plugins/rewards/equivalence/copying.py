@@ -18,7 +18,7 @@ from grpo_plugins.rewards.equivalence.spelling import WORD
 from grpo_plugins.rewards.equivalence.values import THOUSANDS, Value, read_value
 
 _SIGN = re.compile(rf"(?P<number>{THOUSANDS}(?:\.\d+)?|\d*\.?\d+)|\\[a-zA-Z]+|{WORD}|[a-zA-Z]|[-+/^!=<>|]")
-_SAME_SIGN = {r"\frac": "/", r"\div": "/"}
+_SAME_SIGN = {r"\frac": "/", r"\div": "/", ">": "<", r"\ge": r"\le"}
 _FRACTION = re.compile(r"\\frac\{-?(\d+)\}\{(\d+)\}|(?<![\d.])(\d+) ?/ ?(\d+)(?![\d.])")
 _PLAIN_NUMBER = re.compile(rf"-?(?:[\d,]*\.?\d+|{_FRACTION.pattern})")
 
@@ -43,7 +43,7 @@ def is_copied(answer: Value, reference: Value, question: Question) -> bool:
     unreduced = question.asks_for("lowest terms") and _is_reducible(answer.text) and not _is_reducible(reference.text)
     unrounded = question.asks_for("rounding") and "." in answer.text and len(answer.text) > len(reference.text)
     for text in question.expressions:
-        if not (unreduced or unrounded or is_nearer(answer.text, text, reference.text)):
+        if not (unreduced or (unrounded and "." in text) or is_nearer(answer.text, text, reference.text)):
             continue
         source = read_value(text)
         if signs(source.text) == signs(reference.text):
@@ -57,8 +57,10 @@ def is_nearer(answer: str, source: str, reference: str) -> bool:
     """Whether the answer is written more like the question's formula than like the reference."""
     own, theirs, right = signs(answer), signs(source), signs(reference)
     lead = _distance(own, right) - _distance(own, theirs)
+    if lead > 0 and 2 * (own & theirs).total() >= theirs.total():
+        return True
     # 24/48 is as far from 1/2 as from 8/16, but is no step towards it.
-    return lead > 0 or (lead == 0 and own != right and "/" in theirs and _size(own) >= _size(theirs))
+    return lead >= 0 and own != right and "/" in own & theirs and _size(own) >= _size(theirs)
 
 
 def _is_coincidence(source: Value, question: Question) -> bool:

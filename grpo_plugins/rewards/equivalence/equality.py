@@ -15,6 +15,7 @@ from grpo_plugins.rewards.equivalence.spelling import compact
 from grpo_plugins.rewards.equivalence.values import Value
 
 _DECIMAL = re.compile(r"-?(\d*\.\d+)(?:[eE][-+]?\d+| ?\\cdot ?10 ?\^\{[-+]?\d+\})?")
+_EXACT_DENOMINATORS = (1, 2, 4, 5, 8, 16)
 _SAME_WORD = {"yes": "true", "no": "false"}
 
 
@@ -72,8 +73,8 @@ def _was_rounded_from(reference: Value, answer: Value, question: Question) -> bo
     own_digits = [int(number.replace(".", "")) for number in re.findall(r"\d*\.\d+", answer.text)]
     if own_digits and max(own_digits) < 5 * digits:
         return False  # It has no more digits than the reference, so it must have the same.
-    looks_rounded = places > 1 and digits >= (1000 if own_digits else 100)
-    looks_rounded &= Fraction(Decimal(decimal[1])).denominator > 20
+    is_long = digits >= 1000 and places > 1 if own_digits else digits >= 100
+    looks_rounded = is_long and Fraction(Decimal(decimal[1])).denominator not in _EXACT_DENOMINATORS
     if not digits or not (looks_rounded or question.asks_for("rounding")):
         return False
     return bool(abs(reference.formula - answer.formula).evalf(30) < abs(reference.formula) / (2 * digits))

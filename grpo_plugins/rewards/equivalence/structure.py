@@ -25,7 +25,7 @@ _QUANTITY = (
 # What may stand before an equals sign and only name the answer. Anything else makes an equation, as x + y does.
 _NAME = re.compile(
     rf"{_QUANTITY}|(?:{_QUANTITY}) ?: ?(?:{_QUANTITY})|\\frac\{{(?:{_QUANTITY})\}}\{{(?:{_QUANTITY})\}}"
-    rf"|\((?: ?(?:{VARIABLE}) ?,)+ ?(?:{VARIABLE}) ?\)|[a-w](?: ?\+ ?[a-w])+|\\lim.*"
+    rf"|\((?: ?(?:{VARIABLE}) ?,)+ ?(?:{VARIABLE}) ?\)|[a-w](?: ?\+ ?[a-w])+|\\(?:lim|sum|prod|int|gcd).*"
 )
 # Such as "The answer is".
 _INTRODUCTION = re.compile(rf"(?:(?:{WORD} ?)+(?::|«is»|«are») ?:?)? ?(?:(?i:«about»|«approximately»)|\\approx|=)? ?")
@@ -36,7 +36,7 @@ _QUANTIFIER = re.compile(
 )
 # Such as "where C is a constant", or the "for x > 0" after a function.
 _ABOUT_A_CONSTANT = re.compile(
-    rf",? ?\(?(?:«(?:where|for|with)» )?(?:«?[a-zA-Z]»?(?:_\{{\d\}})?(?:,| «and»)? )+«(?:is|are)» (?:«?\w+»? ){{0,3}}"
+    r",? ?\(?(?:«(?:where|for|with)» )?(?:«?[a-zA-Z]»?(?:_\{\d\})?(?:,| «and»)? )+«(?:is|are)» (?:«?\w+»? ){0,3}"
     r"«(?:constants?|integers?|numbers?)» ?\)?$"
 )
 _BOUND = r"(?:[<>]|\\[lgn]e) ?"
@@ -139,7 +139,7 @@ def _read_matrix(factor: str, body: str) -> Answer:
 
 
 def _times(factor: str, cell: str) -> Value:
-    """A common denominator may stand before a finished matrix, so it does not count as part of how a cell is written."""
+    """A common denominator may stand before a finished matrix, so it is no part of how a cell is written."""
     product = read_value(f"{factor}({cell})")
     if factor.lstrip("-").startswith(r"\frac{1}") and product.formula is not None:
         return replace(read_value(cell), text=product.text, formula=product.formula)
@@ -205,6 +205,8 @@ def _overlap(parts: list[Answer]) -> Named | None:
 
 def _restated(sides: list[str], signs: list[str]) -> Restated | None:
     """Only if each form is the first one, exactly or rounded. Otherwise 5 = 6 would be a hedge."""
+    if len(sides) > len(set(sides)) == 1:
+        return None  # 0 = 0 says nothing.
     first, *others = map(read_value, sides)
     forms = [first]
     for form in others:

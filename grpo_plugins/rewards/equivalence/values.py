@@ -113,7 +113,7 @@ def _mixed_or_product(number: re.Match[str]) -> str:
 
 
 def _floor_or_brackets(brackets: re.Match[str]) -> str:
-    """Contests write [n/2] for the floor. Around a lone fraction or root of a count, brackets could mean nothing else."""
+    """Contests write [n/2] for the floor. Around a lone fraction or root of a count, brackets mean nothing else."""
     letters = set(re.findall("[a-zA-Z]", re.sub(r"\\[a-z]+", "", brackets[1])))
     is_floor = letters and (letters <= set("kmnpqN") or brackets[0] == brackets.string)
     return rf"\lfloor {brackets[1]}\rfloor " if is_floor else brackets[0]
@@ -143,6 +143,7 @@ def _leaf(token: re.Match[str]) -> sympy.Expr:
         places = len(start.partition(".")[2])
         return (int(start.replace(".", "") or 0) + sympy.Rational(int(period), 10 ** len(period) - 1)) / 10**places
     name = re.sub(_GREEK, lambda letter: GREEK_LETTER_MAP[letter[0]], re.sub("[ {}«»]", "", text))
+    name = re.sub(r"\\fracd(\w)dx", r"\1'", name)  # dy/dx is y'.
     return _CONSTANTS.get(name, sympy.Symbol(name))
 
 

@@ -15,7 +15,7 @@ _SPARE_LEAVES = 2
 
 
 def is_finished(answer: Value, reference: Value) -> bool:
-    """For two formulas of equal value. A reference that is not worked out itself, such as 2^{1009}, asks for nothing."""
+    """For two formulas of equal value. A reference that has work left in it, such as 2^{1009}, allows any."""
     if answer.formula is None or reference.formula is None or _is_numeral(answer, answer.shape) or has_work(reference):
         return True
     if has_work(answer) or (reference.formula.is_Rational and same_formula(reference.formula, answer.formula)):
@@ -23,7 +23,7 @@ def is_finished(answer: Value, reference: Value) -> bool:
     if not answer.formula.is_number:
         return len(answer.leaves) <= len(reference.leaves) + _SPARE_LEAVES or not _collects_when_expanded(answer)
     # cos 15° is not yet a sum of roots. But ln 2 is the exact form of 0.6931.
-    return not _calls_function(answer) or _calls_function(reference) or "." in reference.text
+    return not calls_function(answer) or calls_function(reference) or "." in reference.text
 
 
 def has_work(value: Value) -> bool:
@@ -144,7 +144,7 @@ def _is_surd(formula: sympy.Expr) -> bool:
     return bool(formula.is_number) and not formula.has(sympy.pi, sympy.E, sympy.Function)
 
 
-def _calls_function(value: Value) -> bool:
+def calls_function(value: Value) -> bool:
     return any(call.func != sympy.exp for call in value.shape.atoms(sympy.Function, sympy.Max, sympy.Min))
 
 
