@@ -141,6 +141,9 @@ _FINISH: list[_Rule] = [
     # Dots after a decimal, and punctuation at the end, go.
     (r"(\.\d+) ?(?:\\dots|\.\.\.)", r"\1"),
     (r"(\\(?:frac|binom|sqrt|overline)) ", r"\1"),
+    # dy/dx is y'.
+    (r"\\frac\{d ?([a-z]) ?\}\{d ?x ?\}", r"\1'"),
+    (r"\\frac\{d\^\{2\} ?([a-z]) ?\}\{d ?x\^\{2\} ?\}", r"\1''"),
     (r"^ |[ .,;⏎]+$", ""),
 ]
 

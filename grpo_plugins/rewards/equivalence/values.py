@@ -21,9 +21,10 @@ from grpo_plugins.rewards.equivalence.units import NUMBER_WORDS, Unit, split_uni
 THOUSANDS = r"(?<![\d.])[1-9]\d{0,2}(?:,\d{3})+(?!\d)"
 _GREEK = "|".join(sorted((re.escape(letter) for letter in GREEK_LETTER_MAP if letter.isprintable()), reverse=True))
 _LETTER = rf"(?:{_GREEK}|\\hbar|\\ell|[a-zA-Z])"
+_DERIVATIVE = rf"\\frac\{{d ?{_LETTER} ?\}}\{{d ?{_LETTER} ?\}}"
 # One variable: dy/dx, or a letter with any accent, primes, subscript and plain argument, as in I(0).
 VARIABLE = (
-    rf"\\frac\{{d ?{_LETTER} ?\}}\{{d ?{_LETTER} ?\}}"
+    rf"{_DERIVATIVE}"
     rf"|(?:\\(?:d?dot|hat|vec|tilde|overline) ?\{{\w+\}}|{_LETTER})'*(?: ?_ ?(?:\{{{IN_BRACES}\}}|{WORD}|\\[a-z]+|\w))?"
     r"(?:(?<!\\pi)(?<![ei])\((?:\d+|[a-z])\))?"
 )
@@ -37,7 +38,7 @@ _TOKEN = re.compile(
     r"(?P<repeating>\d*\.\d*\\overline\{\d+\})"
     rf"|(?P<mixed>{_MIXED.pattern})"
     r"|(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
-    rf"|(?P<syntax>\\(?:{FUNCTIONS}|sec|frac|binom|choose|cdot|div|[lr]floor|[lr]ceil|max|min)(?![a-zA-Z])"
+    rf"|(?P<syntax>(?!{_DERIVATIVE})\\(?:{FUNCTIONS}|sec|frac|binom|choose|cdot|div|[lr]floor|[lr]ceil|max|min)(?![a-zA-Z])"
     r"|!(?!!)|[-+/^_(){}\[\]|, ])"
     rf"|(?P<symbol>\\infty|°|{VARIABLE})"
     r"|(?P<unknown>.)"
@@ -143,7 +144,6 @@ def _leaf(token: re.Match[str]) -> sympy.Expr:
         places = len(start.partition(".")[2])
         return (int(start.replace(".", "") or 0) + sympy.Rational(int(period), 10 ** len(period) - 1)) / 10**places
     name = re.sub(_GREEK, lambda letter: GREEK_LETTER_MAP[letter[0]], re.sub("[ {}«»]", "", text))
-    name = re.sub(r"\\fracd(\w)dx", r"\1'", name)  # dy/dx is y'.
     return _CONSTANTS.get(name, sympy.Symbol(name))
 
 
