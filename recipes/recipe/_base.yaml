@@ -71,6 +71,7 @@ skip_checks:
   vllm_logprobs: false
   sglang_seeds: false
   sglang_logprobs: false
+  sglang_hybrid_replicas: false
   ulysses_attention: false
   architecture: false
   rollout_ranks: false
@@ -98,3 +99,5 @@ trainer:
     sampler:
       # verl's default drops the groups that take longest, which are those with the longest answers.
       max_off_policy_strategy: wait
+      # verl looks for finished groups every 2 s. A look lists every row, so a small step can afford more of them.
+      poll_interval: ${grpo_poll_interval:${data.train_batch_size},${actor_rollout_ref.rollout.n}}

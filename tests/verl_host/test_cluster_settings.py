@@ -30,6 +30,7 @@ TP, PP, VPP, CP, EP, ETP = (
 SEEDED_SGLANG = f"+{R}.engine_kwargs.sglang.enable_deterministic_inference=true"
 UNSCALED_SGLANG = "+ray_kwargs.ray_init.runtime_env.env_vars.SGLANG_RETURN_ORIGINAL_LOGPROB=true"
 SEPARATE = "grpo.trainer=separate_async"
+LENDING = f"{SEPARATE} trainer.v1.separate_async.hybrid_rollout.enable_switch=true"
 SHAPE = {"num_attention_heads": 28, "num_key_value_heads": 4, "num_hidden_layers": 28, "max_position_embeddings": 4096}
 
 
@@ -38,6 +39,7 @@ SHAPE = {"num_attention_heads": 28, "num_key_value_heads": 4, "num_hidden_layers
     [
         (f"{FSDP} {R}.name=sglang trainer.nnodes=8", 64),
         (f"{FSDP} {R}.name=sglang {R}.top_p=0.9", 8),
+        (f"{FSDP} {R}.name=sglang {LENDING} trainer.v1.sampler.max_off_policy_threshold=null", 8),
         (f"{FSDP} grpo.trainer=colocate_async {R}.n=64", 8),
         (f"{FSDP} {R}.name=sglang grpo.rollout_weight_cap=2", 8),
         (f"{FSDP} {R}.name=sglang {R}.full_determinism=true {SEEDED_SGLANG}", 8),
@@ -82,6 +84,7 @@ def test_sound_settings_are_accepted(line, ranks):
         (f"{FSDP} {SEPARATE} {M}.lora_rank=8", "from the initial model for the whole run"),
         (f"{MEGATRON} {SEPARATE} {M}.lora.rank=8 {R}.name=sglang", "from the initial model for the whole run"),
         (f"{FSDP} {M}.lora_rank=1024", "up to rank 512"),
+        (f"{FSDP} {R}.name=sglang {LENDING}", "would wait for them for good"),
         (f"{FSDP} {R}.name=sglang {SEEDED_SGLANG}", "responses are equal"),
         (f"{FSDP} {R}.name=sglang {R}.full_determinism=true", "ignores the seeds"),
         (f"{FSDP} {R}.name=sglang grpo.rollout_weight_cap=2 {R}.top_p=0.9", "before top-p and top-k"),

@@ -70,6 +70,7 @@ def register() -> None:
         "grpo_if_separate": _if_separate,
         "grpo_sum": lambda *numbers: sum(numbers),
         "grpo_epochs": lambda steps: steps or 1,  # enough for the steps, if they are given
+        "grpo_poll_interval": lambda prompts, n: min(max(prompts * n / 10_000, 0.05), 2.0),
         "grpo_toy": _toy,
         "grpo_val_files": _val_files,
         "grpo_ray_address": _ray_address,

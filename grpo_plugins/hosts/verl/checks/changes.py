@@ -22,6 +22,7 @@ SET_BY_RECIPES: dict[str, tuple] = {
     "algorithm.adv_estimator": ("gae", "grpo"),
     TRAINER_MODE: ("sync",),
     "trainer.v1.sampler.max_off_policy_strategy": ("drop",),
+    "trainer.v1.sampler.poll_interval": (2.0,),
     f"{ACTOR}.use_kl_loss": (False,),
     f"{ACTOR}.ppo_mini_batch_size": (256,),
     f"{ROLLOUT}.n": (1,),
@@ -64,7 +65,7 @@ def describe_changes(config: DictConfig, before: DictConfig, method: Method) -> 
     old, new = (flatten(OmegaConf.to_container(tree)) for tree in (before, config))
     changed: dict[str, Any] = {key: get(config, key) for key in old if key in new and old[key] != new[key]}
     changed.pop(TRAINER_MODE, None)
-    if method.config.trainer == "sync":  # it reads none of the asynchronous trainers' keys
+    if method.config.trainer == "sync":  # none of these changes what it trains on
         changed = {key: value for key, value in changed.items() if not key.startswith("trainer.v1.")}
     for key, agreeing, _ in overlaps(config, method):
         changed[key] = get(before, key) if get(before, key) in agreeing else agreeing[0]

@@ -30,7 +30,7 @@ def engine_problems(config: DictConfig, method: Method) -> list[str]:
     if get(config, f"{ROLLOUT}.name") == "vllm":
         problems += [*vllm_temperature(config, method), *vllm_lora_rank(config), *vllm_logprobs(config, method)]
     if get(config, f"{ROLLOUT}.name") == "sglang":
-        problems += [*sglang_seeds(config), *sglang_logprobs(config, method)]
+        problems += [*sglang_seeds(config), *sglang_logprobs(config, method), *sglang_hybrid_replicas(config)]
     return problems
 
 
@@ -109,6 +109,19 @@ def sglang_seeds(config: DictConfig) -> Iterator[str]:
         yield (
             f"Under {key}, SGLang gives every request without a seed the same one, so a group's responses are equal. "
             f"Add `{ROLLOUT}.full_determinism=true`, which sends a seed with each."
+        )
+
+
+@skippable
+def sglang_hybrid_replicas(config: DictConfig) -> Iterator[str]:
+    """A replica that goes back to training should reject late requests. SGLang holds them until the next step."""
+    switch, sampler = "trainer.v1.separate_async.hybrid_rollout.enable_switch", config.trainer.v1.sampler
+    lends = get(config, switch) and get(config, "actor_rollout_ref.hybrid_engine")
+    waits = sampler.max_off_policy_strategy == "wait" and sampler.max_off_policy_threshold is not None
+    if trainer_mode(config) == "separate_async" and lends and waits:
+        yield (
+            f"Under {switch}, a paused SGLang replica holds the requests that reach it late, and a step would wait for "
+            f"them for good. Add `{switch}=false`, or `trainer.v1.sampler.max_off_policy_threshold=null`."
         )
 
 
