@@ -7,6 +7,7 @@ from typing import Any
 
 from hydra.types import RunMode
 from omegaconf import DictConfig
+from ray._private import auto_init_hook
 
 from grpo_plugins.core.config import selected_names
 from grpo_plugins.core.method import Method
@@ -40,6 +41,8 @@ class Review:
     """
 
     def __init__(self, config: DictConfig) -> None:
+        # The checks try the plugins. One that calls Ray would start it here, with none of the run's settings.
+        auto_init_hook.enable_auto_connect = False
         check_references(config)
         check_choices(config.hydra.runtime.choices)
         raise_all([*unread_keys_of_packages(config), *seed_problems(config, typed_keys(config))])
