@@ -16,7 +16,7 @@ from typing import IO, Any
 import psutil
 import typer
 
-from grpo_plugins.errors import GrpoError, RunFailed
+from grpo_plugins.errors import NOT_SAVED, GrpoError, RunFailed
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 MARKER = "GRPO_PLUGINS_RUN_ID"
@@ -33,13 +33,20 @@ def _interrupt(number: int, _frame: Any) -> None:
 
 
 @contextlib.contextmanager
-def locked_log(out: Path) -> Iterator[IO[bytes]]:
-    """The folder's verl.log, which only one command holds at a time."""
+def writing_to(out: Path) -> Iterator[None]:
+    """Turns a refusal by the file system into a message."""
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        log = (out / "verl.log").open("ab")
+        yield
     except OSError as error:
         raise GrpoError(f"Cannot write to {error.filename or out}: {error.strerror or error}.") from None
+
+
+@contextlib.contextmanager
+def locked_log(out: Path) -> Iterator[IO[bytes]]:
+    """The folder's verl.log, which only one command holds at a time."""
+    with writing_to(out):
+        out.mkdir(parents=True, exist_ok=True)
+        log = (out / "verl.log").open("ab")
     with log:
         try:
             fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -64,6 +71,7 @@ def run_to_the_end(
             except Interrupted:
                 if stop_file and progress.has_trained:
                     _save_and_end(process, stop_file)
+                    _report_failed_save(Path(log.name), log_start)
                 raise
     except Interrupted as stop:
         print(f"Stopped. {if_stopped}")
@@ -87,6 +95,13 @@ def _save_and_end(process: subprocess.Popen, stop_file: Path) -> None:
         process.wait()
     finally:
         stop_file.unlink(missing_ok=True)
+
+
+def _report_failed_save(log: Path, start: int) -> None:
+    cause, _ = last_error(log, start, otherwise="")
+    if (found := cause.find(NOT_SAVED)) >= 0:
+        with contextlib.suppress(OSError):
+            print(cause[found:])
 
 
 @contextlib.contextmanager

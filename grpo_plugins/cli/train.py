@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from grpo_plugins.cli.check import Overrides, Recipe, checked_launch, describe
+from grpo_plugins.cli.process import locked_log, run_to_the_end, writing_to
 from grpo_plugins.errors import GrpoError
 
 
@@ -34,12 +35,9 @@ def check_and_train(recipe: str, overrides: list[str], out: Path, to_resume: str
     started = time.monotonic()
     own_data = any("data.train_files=" in override for override in overrides)
     print("Checking the run." + ("" if own_data else " A toy task builds its model on first use."), flush=True)
-    try:
+    with writing_to(out):
         launch = checked_launch(recipe, overrides, out)
-    except OSError as error:
-        raise GrpoError(f"Cannot write to {error.filename or out}: {error.strerror or error}.") from None
 
-    from grpo_plugins.cli.process import locked_log, run_to_the_end
     from grpo_plugins.cli.progress import Progress
     from grpo_plugins.hosts.verl.run.stopping import STOP_FILE
     from grpo_plugins.sweep.runs import FINISHED

@@ -148,3 +148,32 @@ def test_a_save_that_fails_says_why_and_leaves_the_last_checkpoint(tmp_path, mon
     with pytest.raises(GrpoError, match=r"global_step_6: the disk is full\. The same command resumes from step 5"):
         Checkpoints(config, method_of(config)).save(6, save)
     assert [path.name for path in tmp_path.glob("global_step_*")] == ["global_step_5"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "whole"), [([], False), (["transfer_queue.tmp"], False), (["transfer_queue"], True)]
+)
+def test_an_asynchronous_checkpoint_is_whole_only_with_its_prompts_in_flight(tmp_path, folders, whole):
+    config = composed(*saved_run(tmp_path, "grpo", "grpo.trainer=colocate_async"))
+    (tmp_path / "latest_checkpointed_iteration.txt").unlink()
+    torch.save({}, tmp_path / "global_step_5/data.pt")
+    for name in folders:
+        (tmp_path / "global_step_5" / name).mkdir()
+    assert resumed_checkpoint(config) == (tmp_path / "global_step_5" if whole else None)
+
+
+def test_a_checkpoints_step_is_logged_only_in_its_own_run(tmp_path):
+    config = composed(*(flags := saved_run(tmp_path)))
+    (state := RunState(method_of(config))).metrics = {"actor/grad_norm": 1}
+    state.save(tmp_path / "global_step_5", description(config, method_of(config)))
+    named = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={tmp_path / 'global_step_5'}"]
+    elsewhere = composed(*flags, *named, f"run_dir={tmp_path / 'new'}", f"trainer.default_local_dir={tmp_path / 'new'}")
+    assert [Checkpoints(each, method_of(each)).state.metrics for each in (config, elsewhere)] == [state.metrics, {}]
+
+
+@pytest.mark.parametrize(
+    ("flag", "seconds"),
+    [("data.train_batch_size=8", 0.05), ("data.train_batch_size=4096", 2), ("trainer.v1.sampler.poll_interval=7", 7)],
+)
+def test_the_buffer_polls_as_the_recipe_or_the_user_says(flag, seconds):
+    assert composed("+recipe=grpo", flag).trainer.v1.sampler.poll_interval == seconds

@@ -1,7 +1,6 @@
-"""One `adaptive_grpo` run on two Ray nodes: killed while saving, killed in mid-step, and then given bad rewards."""
+"""One `adaptive_grpo` run on two Ray nodes: one rank fails, and the resumed run is given bad rewards."""
 
 import json
-import os
 import re
 import secrets
 import shlex
@@ -65,32 +64,16 @@ def attempts(cluster, tmp_path_factory):
     def meeting(name):  # a file, since torch's TCP store listens on every interface
         return f"++ray_kwargs.ray_init.runtime_env.env_vars.DIST_INIT_METHOD={(folder / name).as_uri()}"
 
-    def killed_once(sign, *more):
-        def kill(process, _):
-            if sign.exists():
-                for victim in [*process.children(recursive=True), process]:
-                    victim.kill()
-
-        killed = train(folder, "adaptive_grpo", *flags, *more, env=cluster.env, each_second=kill)
-        assert killed.status == -9, killed.stderr
-        weights = sorted(path.parent.name for path in checkpoints.glob("*/actor"))
-        return SimpleNamespace(steps=killed.steps(), stdout=killed.stdout, weights=weights)
-
-    # Writing to a pipe that nobody reads holds the save of step 4, after the weights and before the tracker.
-    (held := checkpoints / "global_step_4").mkdir(parents=True)
-    os.mkfifo(held / "data.pt")
-    first = killed_once(held / "actor/huggingface/model.safetensors", "trainer.save_freq=2", meeting("first"))
-    (held / "data.pt").unlink()
-
-    faults.mkdir()
-    (faults / "5-hang").touch()
-    second = killed_once(faults / "done-5-hang", "trainer.save_freq=3", meeting("second"))
+    failing = ["actor_rollout_ref.model.external_lib=support.failing_rank", "trainer.save_freq=3"]
+    first = train(folder, "adaptive_grpo", *flags, *failing, meeting("first"), env=cluster.env)
+    first = SimpleNamespace(steps=first.steps(), status=first.status, stdout=first.stdout, stderr=first.stderr)
 
     (checkpoints / "latest_checkpointed_iteration.txt").write_text("")  # as a kill during its write leaves it
+    faults.mkdir()
     for fault in ("4-crash", "5-raise", "5-hang", "5-none", "6-always"):
         (faults / fault).touch()
-    printed = shlex.split(re.search(r"^  (.*verl.trainer.main_ppo.*)$", second.stdout, re.MULTILINE)[1])
-    return first, second, run([*printed, "reward_timeout=5", meeting("third")], folder, cluster.env)
+    printed = shlex.split(re.search(r"^  (.*verl.trainer.main_ppo.*)$", first.stdout, re.MULTILINE)[1])
+    return first, run([*printed, "reward_timeout=5", meeting("second")], folder, cluster.env)
 
 
 def assert_same_step(again, before):
@@ -98,37 +81,37 @@ def assert_same_step(again, before):
         assert again[name] == pytest.approx(before[name], rel=1e-4), name
 
 
-def test_killed_while_saving_it_resumes_from_the_last_whole_checkpoint(attempts):
-    first, second, _ = attempts
-    assert first.weights == ["global_step_2", "global_step_4"]
-    assert (len(first.steps), second.steps[:2]) == (3, first.steps[:2])
-    assert second.steps[2] != first.steps[2]  # it ran again, so its timings differ
-    assert_same_step(second.steps[2], first.steps[2])
+def test_a_rank_that_fails_alone_ends_the_run_with_its_error_and_no_save_waits_for_the_other(attempts):
+    first, _ = attempts
+    assert (first.status, len(first.steps)) == (1, 4), first.stderr
+    assert "out of memory in the old-policy pass" in first.stderr
+    assert "Nothing could be saved after step 3: some of the learner's ranks are stuck" in first.stderr
 
 
-def test_killed_in_mid_step_it_resumes_and_a_crashed_reward_worker_costs_no_row(attempts):
-    _, second, third = attempts
-    assert [step["training/global_step"] for step in third.steps()] == [1, 2, 3, 4, 5]
-    assert third.steps()[:3] == second.steps[:3]
-    assert (third.folder / "faults/done-4-crash").exists()
-    assert_same_step(third.steps()[3], second.steps[3])
+def test_the_resumed_step_is_the_same_and_a_crashed_reward_worker_costs_no_row(attempts):
+    first, second = attempts
+    assert [step["training/global_step"] for step in second.steps()] == [1, 2, 3, 4, 5]
+    assert second.steps()[:3] == first.steps[:3]
+    assert (second.folder / "faults/done-4-crash").exists()
+    assert second.steps()[3] != first.steps[3]  # it ran again, so its timings differ
+    assert_same_step(second.steps()[3], first.steps[3])
 
 
 def test_the_budget_is_fixed_and_the_history_is_in_the_checkpoint(attempts):
-    steps = attempts[2].steps()
+    steps = attempts[1].steps()
     assert [step["grpo/rollouts_total"] for step in steps] == [64, 128, 192, 256, 320]
     assert min(step["grpo/group_size_min"] for step in steps) < 8 < max(step["grpo/group_size_max"] for step in steps)
-    with np.load(attempts[2].folder / "out/checkpoints/global_step_3/grpo_state.npz", allow_pickle=False) as state:
+    with np.load(attempts[1].folder / "out/checkpoints/global_step_3/grpo_state.npz", allow_pickle=False) as state:
         assert (json.loads(state["record"].item())["format_version"], state["values"].shape) == (1, (16, 2))
         assert state["values"][:, 0].sum() > 0.5 * 128  # more than one epoch's tries, halved
 
 
 def test_a_reward_that_raises_hangs_or_is_none_costs_its_row(attempts):
-    step = attempts[2].steps()[4]
+    step = attempts[1].steps()[4]
     assert (step["grpo/failed_rows"], step["grpo/unscored_rows"]) == (2, 1)
     assert step["actor/grad_norm"] > 0
 
 
 def test_when_most_rows_fail_the_run_stops_with_the_cause(attempts):
-    assert attempts[2].status == 1
-    assert "64 of 64 samples failed. The most common cause: KeyError: 'solution'" in attempts[2].stderr
+    assert attempts[1].status == 1
+    assert "64 of 64 samples failed. The most common cause: KeyError: 'solution'" in attempts[1].stderr

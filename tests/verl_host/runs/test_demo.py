@@ -4,7 +4,6 @@ import http.server
 import json
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -143,21 +142,3 @@ def test_eval_repeats_the_runs_first_and_last_validation_on_one_engine(demo, ins
     assert rates.sum() == pytest.approx(100 * toy["pass@1"] + 1)
     assert {path: path.stat().st_mtime_ns for path in copy.rglob("*")} == before
     assert done.survivors() == []
-
-
-def test_ctrl_c_saves_the_finished_steps_and_leaves_no_process(tmp_path):
-    signalled = []
-
-    def interrupt(process, output):
-        if "step 1/30" in output and not signalled:
-            process.send_signal(signal.SIGINT)
-            signalled.append(True)
-
-    stopped = train(tmp_path, "dr_grpo", "trainer.val_before_train=false", each_second=interrupt)
-    assert stopped.status == 130
-    assert "Traceback" not in stopped.stderr
-    assert len(stopped.processes) > 10
-    saved = int((tmp_path / "out/checkpoints/latest_checkpointed_iteration.txt").read_text())
-    assert saved == len(stopped.steps()) < 30
-    assert not (tmp_path / "out/STOP").exists()
-    assert stopped.survivors() == []

@@ -1,17 +1,18 @@
-"""verl's replay buffer with prompts in a fixed order, quick polling, and dynamic sampling that ends."""
+"""verl's replay buffer with prompts in a fixed order, dynamic sampling that ends, and no prompt lost to a stop."""
 
 import inspect
 import math
-import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer, ReplayBufferAsync
 
 from grpo_plugins.core.config import DynamicSampling
 from grpo_plugins.errors import GrpoError
 from grpo_plugins.hosts.common.outcomes import unfilled_batch
+from grpo_plugins.hosts.verl.rollout.backlog import Backlog
 from grpo_plugins.hosts.verl.stored_rows import split_key
 
 TIED_AT = "grpo_tied_at"
@@ -33,6 +34,9 @@ class GroupBuffer(ReplayBuffer):
         self._refills_left = ((self._dynamic or DynamicSampling()).max_rounds - 1) * self._batch_size
         self._ties: dict[str, float] = {}
 
+    def finish_batch(self) -> None:
+        """The learner has trained on the batch that was last sampled."""
+
     def finish_step(self) -> dict[str, float]:
         metrics = {"grpo/filtered_share": len(self._ties) / self.prompts} if self._dynamic else {}
         self._start_step()
@@ -48,12 +52,6 @@ class GroupBuffer(ReplayBuffer):
             return GrpoError(f"The batch is still not full after {self.prompts} prompts: too many groups failed.")
         mixed = len(self.finished_keys["train"] - self._ties.keys())
         return unfilled_batch(self._dynamic, list(self._ties.values()), mixed, self._batch_size)
-
-    def _sync_metadata_from_transfer_queue(self) -> None:
-        start = time.monotonic()
-        super()._sync_metadata_from_transfer_queue()
-        # verl always sleeps 2 s. Poll as often as is cheap: a tenth of the time at most.
-        self.poll_interval = min(2.0, max(0.05, 10 * (time.monotonic() - start)))
 
     def _wait_for_next_poll(self, partition_id: str, last_debug_time: float) -> float:
         self._on_poll()
@@ -80,6 +78,30 @@ class GroupBuffer(ReplayBuffer):
 
 
 class AsyncGroupBuffer(GroupBuffer, ReplayBufferAsync):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.backlog = Backlog()
+        self._newest_sampled = 0
+
+    def finish_batch(self) -> None:
+        self.backlog.finish_batch(self._newest_sampled)
+
+    def finish_step(self) -> dict[str, float]:
+        self.backlog.finish_step()
+        return super().finish_step()
+
+    def _clear_groups(self, partition_id: str, uids: set[str]) -> None:
+        if partition_id == "train" and uids:
+            step = max(self.prompt_global_steps["train"].values())
+            self.backlog.keep_dropped(uids, self.failure_keys["train"], step)
+        super()._clear_groups(partition_id, uids)
+
+    def _materialize_batch(self, partition_id: str, uids: list[str], rows: dict[str, dict]) -> KVBatchMeta:
+        if partition_id == "train":
+            self._newest_sampled = max(self.prompt_global_steps["train"][uid] for uid in uids)
+            self.backlog.keep_for_learner(uids)
+        return super()._materialize_batch(partition_id, uids, rows)
+
     def _refill_within_budget(self, count: int) -> None:
         # verl replaces each dropped group by exactly one, so a refill that is held back would be missing for good.
         if count > self._refills_left:

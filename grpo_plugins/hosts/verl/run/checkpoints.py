@@ -21,10 +21,17 @@ class Checkpoints:
         """Build it before the run folder's files are rewritten, and before verl edits the config."""
         self._config, self._resumed = config, resumed_checkpoint(config)
         self._description = description(config, method)
-        self._changed = changes(config, method, self._resumed) if self._resumed else {}
+        self.changed = changes(config, method, self._resumed) if self._resumed else {}
+        self.data_changed = data_starts_again(self.changed)
+        self.failed = False
+        """Whether a save has failed."""
         self._previous_actor: Path | None = None
         self.saved_step = step_of(self._resumed) if self._resumed else 0
         self.state = RunState(method, self._resumed)
+        if self.changed:  # the batches may have another size now
+            self.state.batches = 0
+        if self._resumed and self._resumed.resolve().parent != Path(config.trainer.default_local_dir).resolve():
+            self.state.metrics = {}  # that step belongs in the other run's log
         if self._resumed and not (self._resumed / STATE_FILE).exists():  # verl alone saved it, and counted nothing
             per_step = config.data.train_batch_size * config.actor_rollout_ref.rollout.n * method.group_factor
             self.state.rollouts = self.saved_step * per_step
@@ -35,9 +42,9 @@ class Checkpoints:
             with written_whole(self._resumed.with_name(TRACKER)) as file:
                 file.write(str(self.saved_step).encode())
         load_verls_files()
-        if self._changed:
-            print(f"grpo-plugins: resuming under new settings ({', '.join(self._changed.values())})")
-        if data_starts_again(self._changed):
+        if self.changed:
+            print(f"grpo-plugins: resuming under new settings ({', '.join(self.changed.values())})")
+        if self.data_changed:
             print("grpo-plugins: the saved place in the data no longer holds, so a new pass over it starts")
             loader.next_iter_state = None
 
@@ -49,6 +56,7 @@ class Checkpoints:
             self.state.save(folder, self._description)
             self._save_and_prune(folder, save_verls_files)
         except Exception as error:
+            self.failed = True
             if tracked_step(root) == str(step):  # it is whole, and a user's callback failed
                 raise
             full = root.exists() and shutil.disk_usage(root).free < NEARLY_FULL_BYTES

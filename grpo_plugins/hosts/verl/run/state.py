@@ -20,7 +20,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 
 
 class RunState:
-    """It changes only in `finish_step`, so it is always that of the last finished step."""
+    """It changes only when a batch or a step has finished, so it holds nothing of one that failed."""
 
     def __init__(self, method: Method, checkpoint: Path | None = None) -> None:
         """A history or a state passes only to the plugin that wrote it."""
@@ -28,6 +28,8 @@ class RunState:
         self._method, self.rollouts = method, record.get("rollouts", 0)
         self.metrics: dict[str, Any] = record.get("metrics", {})
         """The last step's, in case the run ends between saving and logging them."""
+        self.batches: int = record.get("batches", 0)
+        """Those of the next step that have been trained on. Only `separate_async` can stop between two of them."""
         self._plugins = record.get("plugins", {})
         method.state = dict(self._plugins)
 
@@ -42,17 +44,20 @@ class RunState:
             saved = record.get("history") == [sampler.name, sampler.traits.history]
             self.history = history(sampler.traits.history, saved, "keys", "values")
         if method.declares("chooses"):
-            self.visits = history(WIDTH, record.get("visits") == WIDTH, "visit_keys", "visits")
+            self.visits = history(WIDTH, "visits" in record, "visit_keys", "visits")
+
+    def finish_batch(self) -> None:
+        self.batches += 1
+        self._plugins = {name: state for name, state in dict(self._method.state).items() if state}
 
     def finish_step(self, rollouts: int) -> None:
-        self.rollouts += rollouts
-        self._plugins = {name: state for name, state in dict(self._method.state).items() if state}
+        self.rollouts, self.batches = self.rollouts + rollouts, 0
         for history in filter(None, (self.history, self.visits)):
             history.finish_step()
 
     def save(self, checkpoint: Path, description: dict[str, Any]) -> None:
         record = description | {"format_version": FORMAT_VERSION, "rollouts": self.rollouts}
-        record |= {"plugins": self._plugins, "metrics": self.metrics}
+        record |= {"plugins": self._plugins, "metrics": self.metrics, "batches": self.batches}
         arrays: dict[str, Any] = {}
         if self.history and (sampler := self._method.allocator):
             record["history"] = [sampler.name, sampler.traits.history]
@@ -101,9 +106,21 @@ def latest_checkpoint(config: DictConfig) -> Path | None:
 def latest_checkpoint_in(root: Path) -> Path | None:
     if step := tracked_step(root):
         return root / f"global_step_{step}"
-    # A kill can leave the tracker empty or missing. verl writes it straight after this file, which is a zip archive.
-    last_files = [path for path in root.glob("global_step_*/data.pt") if path.is_file() and zipfile.is_zipfile(path)]
-    return max(last_files, key=lambda path: path.stat().st_mtime_ns).parent if last_files else None
+    # A kill can leave the tracker empty or missing.
+    whole = [folder for folder in root.glob("global_step_*") if _is_whole(folder)]
+    return max(whole, key=lambda folder: (folder / "data.pt").stat().st_mtime_ns, default=None)
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    """verl ends a save with the place in the data, which is a zip archive, and then any prompts in flight.
+
+    TransferQueue writes those to a temporary folder, and renames it.
+    """
+    place = checkpoint / "data.pt"
+    if not place.is_file() or not zipfile.is_zipfile(place) or (checkpoint / "transfer_queue.tmp").exists():
+        return False
+    trainer = read_record(checkpoint).get("method", {}).get("grpo.trainer", "sync")
+    return trainer == "sync" or (checkpoint / "transfer_queue").exists()
 
 
 def resumed_checkpoint(config: DictConfig) -> Path | None:
