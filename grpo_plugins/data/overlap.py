@@ -2,8 +2,8 @@
 
 Prompts are compared by what their user says, without case, spacing or the marks that only lay out a formula. A held-out
 prompt first loses its instructions: those on the answer's format, and the opening and closing sentences that most of
-its source's prompts share. What is left counts as trained on if a training prompt contains it. A short problem can
-stand inside another by chance, so it must have the same answer too.
+its source's prompts share. What is left counts as trained on if a training prompt contains it. A problem that is
+short or has no rare word can stand inside another by chance, so it must have the same answer too.
 """
 
 import re
@@ -80,7 +80,8 @@ class _Parts:
         for position, tokens in enumerate(bare):
             if tokens:
                 word = min(tokens, key=lambda token: (uses[token], -len(token)))
-                answer = None if len(tokens) >= _TOKENS_IN_A_LONG_PROBLEM else _loosely(problems[position].answer)
+                distinctive = len(tokens) >= _TOKENS_IN_A_LONG_PROBLEM and uses[word] <= _MOST_PROBLEMS_PER_WORD
+                answer = None if distinctive else _loosely(problems[position].answer)
                 texts, text = self._filed[word][answer], _spelled(tokens)
                 if text in texts or len(texts) < _MOST_PROBLEMS_PER_WORD:
                     texts.setdefault(text, []).append(position)

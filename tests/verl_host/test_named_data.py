@@ -56,10 +56,14 @@ def test_under_another_reward_it_brings_only_the_validation_file(check, prepared
     assert launch.config.data.val_files == [str(tmp_path / "mine.val.parquet")]
 
 
-def test_validation_problems_that_are_trained_on_are_reported(check, prepared):
+def test_validation_problems_that_are_trained_on_are_reported(check, prepared, monkeypatch):
     train = prepared("train.parquet", 40, val_fraction=0)
     test = prepared("test.parquet", 50, val_fraction=0, instruction="Good luck.", system_prompt="Be brief.")
     assert "40 of the 50 problems" in describe(check(f"data.train_files={train}", f"data.val_files={test}"))
+    monkeypatch.setattr("grpo_plugins.hosts.verl.checks.data.SAMPLE_CHARACTERS", 1)
+    overlap = check(f"data.train_files={train}", f"data.val_files={test}").findings["overlap"]
+    assert "1 of the 50 problems" in overlap
+    assert "only the first 1 training rows" in overlap
 
 
 def test_answers_that_no_response_could_match_are_counted(check, prepared):

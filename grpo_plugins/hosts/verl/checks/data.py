@@ -28,6 +28,8 @@ from grpo_plugins.hosts.verl.settings import CUT_PARTS, ROLLOUT, get
 
 SAMPLE_ROWS = 250_000
 """The most that a quick review reads of one split."""
+SAMPLE_CHARACTERS = 30_000_000
+"""The most training text in which it looks for validation problems: about three seconds' work."""
 
 
 def our_reward(config: DictConfig) -> str | None:
@@ -80,7 +82,7 @@ class DataReview:
         return "; ".join(notes)
 
     def overlap(self, training: Split, validation: Split) -> str:
-        """A warning if the validation data holds problems that are trained on, and otherwise nothing."""
+        """A warning if the validation data holds problems that are trained on, or an empty text."""
         if self._config.trainer.val_only:
             return ""
         key = self._config.data.prompt_key
@@ -88,9 +90,21 @@ class DataReview:
             Problem.of(row, f"{path} ({row.get('data_source')})", key)
             for path, _, row in self._rows(validation, key, "reward_model", "data_source")
         ]
-        trained_on = (Problem.of(row, path, key) for path, _, row in self._rows(training, key, "reward_model"))
-        lines = overlap_lines(held_out, trained_on) if held_out else []
-        return f"Warning: validation will overstate the model. {'; '.join(lines)}" if lines else ""
+        lines = []
+
+        def trained_on() -> Iterator[Problem]:
+            characters = 0
+            for count, (path, _, row) in enumerate(self._rows(training, key, "reward_model")):
+                if self._quick and characters > SAMPLE_CHARACTERS:
+                    lines.append(f"only the first {count:,} training rows were compared; the run compares all")
+                    return
+                problem = Problem.of(row, path, key)
+                characters += len(problem.text)
+                yield problem
+
+        if held_out and (shared := overlap_lines(held_out, trained_on())):
+            lines.insert(0, f"Warning: validation will overstate the model. {'; '.join(shared)}")
+        return "; ".join(lines)
 
     def _rows(self, split: Split, *columns: str) -> Iterator[tuple[str, int, dict[str, Any]]]:
         rows = ((file.path, number, row) for file in split.files for number, row in enumerate(file.rows(columns)))
