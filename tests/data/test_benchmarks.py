@@ -33,6 +33,12 @@ LAYOUTS = {
     "Gaokao, letter and text": ({"question": SMALLEST, "answer": "-7", "choice_answer": "B"}, ["B", "-7"], "A"),
     "Gaokao, labelled text": ({"question": SMALLEST, "answer": "B. -7", "choice_answer": "B"}, ["B", "-7"], "4"),
     "Gaokao, no options": ({"question": "Q", "answer": "(4,0)", "choice_answer": ""}, ["(4, 0)"], "(0, 4)"),
+    "TheoremQA, option": ({"Question": "(a) 5; (b) 6; (c) 7. Which?", "Answer": "(c)"}, ["C"], "A"),
+    "options in the question": (
+        {"question": "9 times 8?\nA) 63\nB) 72\nC) 81\nD) 64", "answer": "B"},
+        ["B", "72"],
+        "63",
+    ),
     "MMLU-STEM": ({"question": "Q", "type": "physics", "choices": ["w", "x", "y", "z"], "answer": 0}, ["A"], "B"),
     "AQuA": ({"question": "Q", "options": ["A)1", "B)2"], "rationale": "So.", "correct": "B"}, ["B"], "A"),
     "MAWPS": ({"input": "Q", "target": 9.0}, ["9"], "8"),
