@@ -174,6 +174,17 @@ def make_rows():
     return rows
 
 
+def as_episodes(rows):
+    """Each row as the first of up to three turns, behind a system message. A turn's prompt holds the earlier turns."""
+    turns = []
+    for row in rows:
+        prompt = [9, 8, 7, *row.prompt]
+        for number in range(1 + (row.group + row.draw) % 3):
+            turns.append(replace(row, prompt=prompt, output=number))
+            prompt = [*prompt, *row.response, 2 + number]
+    return turns
+
+
 def start_recording(worker):
     """Back to the first weights, then note each gradient as the optimiser sees it."""
     engine = worker.engine
@@ -307,6 +318,10 @@ def main(ranks, folder):
         for (name, (ours, theirs)), epochs in product(AGAINST_STOCK.items(), (1, 2)):
             run(f"{name}/{epochs}/ours", [*ours, f"{ACTOR}.ppo_epochs={epochs}"])
             run(f"{name}/{epochs}/stock", [*verl, *theirs, f"{ACTOR}.ppo_epochs={epochs}"], stock=True)
+        # So few tokens in a micro-batch that the ranks would choose different numbers of them.
+        few = [f"{ACTOR}.ppo_epochs=2", f"{ACTOR}.ppo_max_token_len_per_gpu=100"]
+        run("episodes/2/ours", [*LIKE_VERL, *few], rows=as_episodes(rows))
+        run("episodes/2/stock", [*verl, *few], stock=True, rows=as_episodes(rows))
         for name, (ours, theirs) in SAME_METHOD.items():
             run(f"same/{name}/ours", [*ours, "grpo.updates_per_rollout=1", f"{ACTOR}.ppo_epochs=2"])
             run(f"same/{name}/stock", [*verl, *theirs, f"{ACTOR}.ppo_epochs=2"], stock=True)

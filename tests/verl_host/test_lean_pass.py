@@ -24,7 +24,10 @@ def make_rows():
         length = rng.randint(1, 30)
         mask = [int(rng.random() < 0.8) for _ in range(length)]
         rows.append((prompt, rng.choices(range(2, 50), k=length), mask, rng.choice([0.5, 1.0, 1.3])))
-    return rows
+    # Two later turns of one episode, a prompt that starts like another, and a copy at another temperature.
+    for _ in range(2):
+        rows.append((rows[-1][0] + rows[-1][1] + [3, 4], rng.choices(range(2, 50), k=3), [1, 1, 1], 1.0))
+    return [*rows, ([*prompts[3][:25], 7], [8, 9], [1, 1], 1.0), (*rows[0][:3], 0.7)]
 
 
 def as_batch(rows, device):
@@ -131,11 +134,13 @@ def test_through_a_lora_wrapper():
     assert error(gradient(model, lean(model, rows, True)), expected) < 1e-5
 
 
-def test_each_distinct_prompt_is_run_once():
-    rows = [([2, 3, 4, 5], [6, 7], [1, 1], 1.0), ([2, 3, 4, 5], [8], [1], 1.0), ([9, 3, 4, 5], [6], [1], 1.0)]
-    inputs = LeanPass(as_batch(rows, "cpu"), True, False, False, False).inputs
-    assert inputs["input_ids"].tolist() == [[2, 3, 4, 9, 3, 4, 5, 6, 5, 5]]
-    assert inputs["position_ids"].tolist() == [[0, 1, 2, 0, 1, 2, 3, 4, 3, 3]]
+def test_each_distinct_prefix_is_run_once_and_only_leaves_gather_keys():
+    first_turn, second_turn = ([2, 3, 4], [6, 7], [1, 1], 1.0), ([2, 3, 4, 6, 7, 5], [8, 9], [1, 0], 1.0)
+    sibling, other_group = ([2, 3, 4], [8, 9], [1, 1], 1.0), ([2, 9, 4], [6], [1], 1.0)
+    lean = LeanPass(as_batch([sibling, second_turn, other_group, first_turn], "cpu"), True, False, False, False)
+    assert lean.inputs["input_ids"].tolist() == [[2, 3, 4, 6, 7, 5, 8, 9, 4]]
+    assert lean.inputs["position_ids"].tolist() == [[0, 1, 2, 3, 4, 5, 3, 1, 2]]
+    assert (lean.segments.queries, lean.segments.keys) == ([6, 1, 2], [6, 4, 3])
 
 
 def test_fillers_alone_give_every_weight_a_zero_gradient():

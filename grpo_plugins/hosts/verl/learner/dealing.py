@@ -1,5 +1,6 @@
-"""Decides which data-parallel rank runs each row of a pass, keeping a prompt's rows together where that pays."""
+"""Decides which data-parallel rank runs each row of a pass, keeping together the rows that share a prefix."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import torch
 from omegaconf import DictConfig
 from torch import Tensor
+from torch.nn.functional import pad
 from verl.utils.seqlen_balancing import calculate_workload, get_seqlen_balanced_partitions
 
 from grpo_plugins.hosts.verl.settings import ACTOR, get
@@ -19,10 +21,8 @@ class Limits:
     ranks: int
     multiple: int
     """Each rank's row count must divide by this."""
-    token_budget: int | None
-    """Per micro-batch, under dynamic batching."""
     largest_block: int
-    """How many consecutive rows it pays to keep together, since they share a prompt."""
+    """How many episodes it may pay to keep together, since they share a prompt."""
 
     @classmethod
     def of(cls, config: DictConfig, role: str, ranks: int, largest_block: int) -> "Limits":
@@ -34,79 +34,91 @@ class Limits:
         if (get(config, f"{megatron}.virtual_pipeline_model_parallel_size") or 1) > 1:
             group = get(config, f"{megatron}.override_transformer_config.microbatch_group_size_per_vp_stage")
             micro_batches = group or get(config, f"{megatron}.pipeline_model_parallel_size")
-        if dynamic:
-            return cls(ranks, micro_batches, section[f"{prefix}_max_token_len_per_gpu"], largest_block)
-        return cls(ranks, micro_batches * section[f"{prefix}_micro_batch_size_per_gpu"], None, largest_block)
-
-
-@dataclass(frozen=True)
-class Shares:
-    positions: list[list[int]]
-    """For each rank, positions in the part. Those past its end are fillers."""
-    block: int
-    """Consecutive rows that dynamic batching should not separate."""
+        rows = 1 if dynamic else section[f"{prefix}_micro_batch_size_per_gpu"]
+        return cls(ranks, micro_batches * rows, largest_block)
 
 
 class RowSizes(NamedTuple):
     lengths: Tensor
     prompt_lengths: Tensor
-    prompts: Tensor
-    """Equal for consecutive rows that share a prompt."""
+    groups: Tensor
+    episodes: Tensor
+    """Equal for the consecutive rows of one episode, if its turns share their tokens."""
 
     def of(self, rows: Tensor) -> "RowSizes":
-        return RowSizes(self.lengths[rows], self.prompt_lengths[rows], self.prompts[rows])
-
-    def repeated_share(self) -> float:
-        """The share of all tokens that sharing could save at best."""
-        return float(self.prompt_lengths[1:][self.prompts.diff() == 0].sum() / self.lengths.sum())
+        return RowSizes(*(column[rows] for column in self))
 
 
 class _Blocks(NamedTuple):
-    positions: Tensor
-    """`[blocks, rows in a block]`, fillers included."""
+    episodes: Tensor
+    """`[blocks, episodes in a block]`. Numbers past the last episode are fillers."""
     lengths: Tensor
-    """Of each of those rows."""
+    """Of each of those episodes."""
     tokens: Tensor
     """What each block runs, with each of its prompts counted once."""
 
 
-def deal(rows: RowSizes, filler: RowSizes, limits: Limits) -> Shares:
-    """Equal, non-zero row counts, and balanced work. `filler` describes one filler row."""
-    options = [_blocks(rows, filler, size, limits) for size in _block_sizes(limits)]
-    fitting = [blocks for blocks in options[1:] if blocks.lengths.sum(1).max() <= (limits.token_budget or math.inf)]
-    blocks = min([options[0], *fitting], key=lambda each: _slowest_rank(each.tokens, limits.ranks))
-    shares = [blocks.positions]
+def deal(rows: RowSizes, filler_length: int, limits: Limits) -> list[list[int]]:
+    """For each rank, positions in `rows`: as many on each, with balanced work. Those past the end are fillers."""
+    count = len(rows.lengths)
+    shares = [list(range(count))]
     if limits.ranks > 1:
-        # Attention costs the same with a shared prompt, and the rest of the model goes by the tokens that run.
-        work = calculate_workload(blocks.lengths).sum(1) * blocks.tokens // blocks.lengths.sum(1)
-        partitions = get_seqlen_balanced_partitions(work.tolist(), limits.ranks, equal_size=True)
-        shares = [blocks.positions[partition] for partition in partitions]
-    return Shares(
-        [share.flatten().tolist() for share in shares], blocks.positions.shape[1] if limits.token_budget else 1
-    )
+        episodes, members = _as_episodes(rows)
+        shares = [
+            [row for episode in share if episode < len(members) for row in members[episode]]
+            for share in _deal_episodes(episodes, filler_length, limits)
+        ]
+    size = max(math.ceil(max(map(len, shares)) / limits.multiple), 1) * limits.multiple
+    fillers = itertools.count(count)
+    return [share + list(itertools.islice(fillers, size - len(share))) for share in shares]
 
 
-def _block_sizes(limits: Limits) -> list[int]:
-    """From 1 up: those that divide a group, and powers of two. A micro-batch of fixed size must hold whole blocks."""
+def _as_episodes(rows: RowSizes) -> tuple[RowSizes, list[range]]:
+    """Each run of turns that build on each other, as one row of its distinct tokens; and the rows that it stands for.
+
+    Lengths tell what a turn builds on. Where they mislead, only the balance suffers.
+    """
+    lengths, prompts = rows.lengths, rows.prompt_lengths
+    builds_on = torch.zeros_like(lengths, dtype=torch.bool)
+    builds_on[1:] = (rows.episodes.diff() == 0) & (prompts.diff() > 0)
+    # A chat template may leave the last response out of the next prompt.
+    held = torch.where(prompts >= lengths.roll(1), lengths.roll(1), prompts.roll(1))
+    firsts = (~builds_on).nonzero().flatten()
+    distinct = torch.zeros_like(firsts).index_add_(0, (~builds_on).cumsum(0) - 1, lengths - held * builds_on)
+    members = [range(*bounds) for bounds in itertools.pairwise([*firsts.tolist(), len(lengths)])]
+    return rows.of(firsts)._replace(lengths=distinct), members
+
+
+def _deal_episodes(episodes: RowSizes, filler_length: int, limits: Limits) -> list[list[int]]:
+    """In blocks of the size that leaves the busiest rank least to run: one that divides a group, or a power of two."""
     largest = limits.largest_block
     sizes = [size for size in range(1, largest + 1) if largest % size == 0 or size.bit_count() == 1]
-    return sizes if limits.token_budget else [size for size in sizes if limits.multiple % size == 0]
+    options = [_blocks(episodes, filler_length, size, limits) for size in sizes]
+    blocks = min(options, key=lambda each: _slowest_rank(each.tokens, limits.ranks))
+    # Attention costs the same with a shared prompt, and the rest of the model goes by the tokens that run.
+    work = calculate_workload(blocks.lengths).sum(1) * blocks.tokens // blocks.lengths.sum(1)
+    partitions = get_seqlen_balanced_partitions(work.tolist(), limits.ranks, equal_size=True)
+    return [blocks.episodes[partition].flatten().tolist() for partition in partitions]
 
 
-def _blocks(rows: RowSizes, filler: RowSizes, size: int, limits: Limits) -> _Blocks:
-    """Each prompt's whole blocks, then the rows that are left over, then fillers until every rank has as many."""
-    count = len(rows.lengths)
-    _, prompt, sizes = rows.prompts.unique_consecutive(return_inverse=True, return_counts=True)
+def _blocks(episodes: RowSizes, filler_length: int, size: int, limits: Limits) -> _Blocks:
+    """Each prompt's whole blocks, then the episodes that are left over, then fillers until every rank has as many."""
+    count = len(episodes.lengths)
+    # A group's episodes are taken to share their prompt if it has one length, as it has unless they were reworded.
+    new_prompt = torch.ones(count, dtype=torch.bool)
+    new_prompt[1:] = (episodes.groups.diff() != 0) | (episodes.prompt_lengths.diff() != 0)
+    prompt = new_prompt.cumsum(0) - 1
+    sizes = prompt.bincount()
     place_in_prompt = torch.arange(count) - (sizes.cumsum(0) - sizes)[prompt]
     left_over = place_in_prompt >= (sizes - sizes % size)[prompt]
-    unit = limits.ranks * size * (limits.multiple if limits.token_budget else limits.multiple // size)
-    total = max(math.ceil(count / unit), 1) * unit
-    positions = torch.cat([left_over.argsort(stable=True), torch.arange(count, total)]).view(-1, size)
+    unit = limits.ranks * math.lcm(size, limits.multiple)
+    fillers = max(math.ceil(count / unit), 1) * unit - count
+    order = torch.cat([left_over.argsort(stable=True), count + torch.arange(fillers)]).view(-1, size)
 
-    padded = RowSizes(*(torch.cat([real, one.expand(total - count)]) for real, one in zip(rows, filler, strict=True)))
-    lengths, prompt_lengths, prompts = padded.of(positions)
-    shared = prompt_lengths[:, 1:] * (prompts[:, 1:] == prompts[:, :-1])
-    return _Blocks(positions, lengths, lengths.sum(1) - shared.sum(1))
+    lengths = pad(episodes.lengths, (0, fillers), value=filler_length)[order]
+    prompt_lengths, prompts = (pad(column, (0, fillers))[order] for column in (episodes.prompt_lengths, prompt))
+    shared = prompt_lengths[:, 1:] * (prompts.diff() == 0)
+    return _Blocks(order, lengths, lengths.sum(1) - shared.sum(1))
 
 
 def _slowest_rank(tokens: Tensor, ranks: int) -> float:

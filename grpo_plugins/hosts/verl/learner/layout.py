@@ -12,7 +12,7 @@ from transfer_queue import KVBatchMeta
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict, nested_tensor_from_tensor_list
 
 from grpo_plugins.api.rows import as_codes
-from grpo_plugins.hosts.verl.learner.dealing import Limits, RowSizes, Shares, deal
+from grpo_plugins.hosts.verl.learner.dealing import Limits, RowSizes, deal
 from grpo_plugins.hosts.verl.stored_rows import StoredRows
 
 # What the engines read. Every field is moved and sliced row by row, so the rest stay behind.
@@ -25,21 +25,20 @@ COLUMN = "grpo_column_"
 
 @contextmanager
 def laid_out(
-    stored: StoredRows, parts: Sequence[Tensor], limits: Limits, fields: list[str]
-) -> Iterator[tuple[KVBatchMeta, list[Shares]]]:
-    """A batch in which every rank has its share of each part, in order."""
+    stored: StoredRows, sizes: RowSizes, parts: Sequence[Tensor], limits: Limits, fields: list[str]
+) -> Iterator[tuple[KVBatchMeta, list[int]]]:
+    """A batch in which every rank has its share of each part, in order; and how many rows each part gives a rank."""
     keys: list[list[str]] = [[] for _ in range(limits.ranks)]
     original = _shortest_row(stored, parts)
-    sizes = row_sizes(stored)
-    dealt = [deal(sizes.of(rows), sizes.of(original), limits) for rows in parts]
+    dealt = [deal(sizes.of(rows), int(sizes.lengths[original]), limits) for rows in parts]
     fillers: list[str] = []
     uid = f"pad{uuid.uuid4().hex}"
     for rows, shares in zip(parts, dealt, strict=True):
-        missing = sum(map(len, shares.positions)) - len(rows)
+        missing = sum(map(len, shares)) - len(rows)
         new = [f"{uid}_{len(fillers) + number}_0" for number in range(missing)]
         fillers += new
         names = stored.keys_of(rows) + new
-        for rank, positions in enumerate(shares.positions):
+        for rank, positions in enumerate(shares):
             keys[rank] += [names[position] for position in positions]
 
     partition = stored.batch.partition_id
@@ -48,21 +47,23 @@ def laid_out(
         tq.kv_batch_put(fillers, partition, list_of_dict_to_tensordict([filler] * len(fillers)))
     ordered = [key for share in keys for key in share]
     try:
-        yield KVBatchMeta(ordered, [{}] * len(ordered), partition, fields), dealt
+        yield KVBatchMeta(ordered, [{}] * len(ordered), partition, fields), [len(shares[0]) for shares in dealt]
     finally:
         if fillers:
             tq.kv_clear(fillers, partition)
 
 
-def row_sizes(stored: StoredRows) -> RowSizes:
-    """A group's rows are taken to share their prompt if it has one length, as it has unless they were reworded."""
-    prompt_lengths = stored.sequence_lengths - stored.response_lengths
-    prompts = as_codes("prompts", zip(stored.uids, prompt_lengths.tolist(), strict=True))
-    return RowSizes(stored.sequence_lengths, prompt_lengths, prompts)
+def row_sizes(stored: StoredRows, sharing: bool) -> RowSizes:
+    """Where no prefix is shared, an episode's turns have no reason to stay together."""
+    lengths = stored.sequence_lengths
+    episodes = (
+        as_codes("episodes", zip(stored.uids, stored.draws, strict=True)) if sharing else torch.arange(len(lengths))
+    )
+    return RowSizes(lengths, lengths - stored.response_lengths, as_codes("groups", stored.uids), episodes)
 
 
 def _shortest_row(stored: StoredRows, parts: Sequence[Tensor]) -> Tensor:
-    """From the pass if it has any rows, since an earlier pass may have given only those a field."""
+    """This pass's shortest row, to copy as a filler. Other rows may lack fields such as `old_log_probs`."""
     rows = torch.cat(list(parts))
     if not len(rows):
         rows = torch.arange(len(stored.sequence_lengths))

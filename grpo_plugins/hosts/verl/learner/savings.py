@@ -65,7 +65,7 @@ def find_savings(config: DictConfig, method: Method, model: Mapping[str, Any]) -
         Saving("skip rows with zero advantage", dead_rows),
         Saving("skip old log-probs for the on-policy mini-batch", old_pass),
         Saving("run the LM head on response tokens only", head),
-        Saving("run a prompt once for its responses", sharing),
+        Saving("run each shared prefix once", sharing),
         Saving("skip old log-probs for rows with zero advantage", dead_old_pass),
         _kl_note(config, method) if config.actor_rollout_ref.actor.use_kl_loss else None,
         Saving("verl's fused kernels", unfused),

@@ -19,7 +19,7 @@ from grpo_plugins.api.draws import derive_seed
 from grpo_plugins.core.method import Method
 from grpo_plugins.hosts.common.metrics import OVER_ALL_TOKENS, OVER_RUN_TOKENS, gradient_by_solve_rate, token_means
 from grpo_plugins.hosts.common.rollout_plan import ScoredRows, plan_rollout
-from grpo_plugins.hosts.verl.learner.dealing import Limits, Shares
+from grpo_plugins.hosts.verl.learner.dealing import Limits
 from grpo_plugins.hosts.verl.learner.layout import (
     COLUMN,
     LEAN_FIELDS,
@@ -28,6 +28,7 @@ from grpo_plugins.hosts.verl.learner.layout import (
     laid_out,
     row_sizes,
 )
+from grpo_plugins.hosts.verl.learner.lean.prefixes import needed_tokens, repeated_share
 from grpo_plugins.hosts.verl.learner.loss import NOT_SCORED
 from grpo_plugins.hosts.verl.learner.savings import Savings
 from grpo_plugins.hosts.verl.learner.verl_estimator import verl_advantages
@@ -39,7 +40,9 @@ from grpo_plugins.hosts.verl.stored_rows import StoredRows, row_sums
 Stage = Callable[[KVBatchMeta, dict], Any]
 """One of verl's own stages, which takes a batch and the metrics to add to."""
 LEAST_SHARED = 0.05
-"""Below this share of repeated prompt tokens, a step keeps flash-attn's kernel, which ours is no faster than."""
+"""Below this share of repeated tokens, a step keeps flash-attn's kernel, which ours is no faster than."""
+SAMPLED_ROWS = 64
+"""How many of a step's rows that share is measured on."""
 
 
 @dataclass(frozen=True)
@@ -73,9 +76,9 @@ class Step:
         self._starts_on_policy = self._savings.old_pass.on and first_batch
         # For the whole step, so that the old and the new log-probs come from one kernel.
         self._share_prompts = self._savings.shared_prompts.on and (
-            attention_of(self._config) != "flash_attention_2"
-            or row_sizes(self._stored).repeated_share() >= LEAST_SHARED
+            attention_of(self._config) != "flash_attention_2" or self._repeated_share() >= LEAST_SHARED
         )
+        self._sizes = row_sizes(self._stored, self._share_prompts)
         self.old_pass_ran = False
         self._tokens_run = 0
         if not self._rejects:
@@ -130,14 +133,18 @@ class Step:
         entropy_for_log = self._savings.lean_head.on and not self.old_pass_ran
         parts = [mini_batch.rows for mini_batch in self.plan.mini_batches]
         columns = [COLUMN + name for name in self.plan.columns]
-        with self._pass("actor", parts, *TOKEN_FIELDS, *columns, "grpo_weight") as (batch, shares):
-            updates = self._updates(shares)
+        with self._pass("actor", parts, *TOKEN_FIELDS, *columns, "grpo_weight") as (batch, sizes):
+            updates = self._updates(sizes)
             batch.extra_info.update(
                 grpo_updates=updates,
                 calculate_entropy=bool(entropy_for_loss or entropy_for_log),
                 temperature=self._config.actor_rollout_ref.rollout.temperature,
             )
             self._log_update(reduce_metrics(update_actor(batch)["metrics"]), len(updates))
+
+    def _repeated_share(self) -> float:
+        first = torch.arange(min(len(self._stored.batch), SAMPLED_ROWS))
+        return repeated_share(needed_tokens(self._stored.fetch(*LEAN_FIELDS, rows=first)))
 
     def _make_plan(self) -> None:
         stored, budget = self._stored, self._config.actor_rollout_ref.rollout.response_length
@@ -164,7 +171,7 @@ class Step:
             self.metrics["grpo/sampled_entropy"] = -sampled.mean().item()
 
     @contextmanager
-    def _pass(self, role: str, parts: Sequence[Tensor], *fields: str) -> Iterator[tuple[KVBatchMeta, list[Shares]]]:
+    def _pass(self, role: str, parts: Sequence[Tensor], *fields: str) -> Iterator[tuple[KVBatchMeta, list[int]]]:
         """A batch with the rows of `parts` dealt out to the ranks, and with only the fields that the pass reads."""
         if own_temperature := self._method.declares("own_temperature"):
             fields += ("grpo_temperature",)
@@ -173,14 +180,13 @@ class Step:
         limits = Limits.of(self._config, role, self._learner.ranks[role], group)
         self._tokens_run += sum(int(self._stored.sequence_lengths[rows].sum()) for rows in parts)
         names = list(dict.fromkeys([*(LEAN_FIELDS if share_prompts else MODEL_FIELDS), *fields]))
-        with laid_out(self._stored, parts, limits, names) as (batch, shares):
+        with laid_out(self._stored, self._sizes, parts, limits, names) as (batch, sizes):
             batch.extra_info.update(
                 grpo_own_temperature=own_temperature,
                 grpo_lean_head=lean_head,
                 grpo_share_prompts=share_prompts,
-                force_group_size=shares[0].block,
             )
-            yield batch, shares
+            yield batch, sizes
 
     def _correct_rollout(self, rows: Tensor) -> None:
         """verl's importance weights, rejection and mismatch metrics, which stock computes with the advantages."""
@@ -195,9 +201,9 @@ class Step:
             if name in corrected.batch:
                 self._stored.store(rows, **{name: response_to_nested(corrected.batch[name], data["response_mask"])})
 
-    def _updates(self, shares: list[Shares]) -> list[Update]:
+    def _updates(self, sizes: list[int]) -> list[Update]:
+        """`sizes` has the rows that each mini-batch gives a rank."""
         actor, mini_batches = self._config.actor_rollout_ref.actor, self.plan.mini_batches
-        sizes = [len(share.positions[0]) for share in shares]
         generator = torch.Generator().manual_seed(derive_seed(actor.data_loader_seed, self._number))
         order = list(range(len(sizes)))  # the first epoch's order is the data's, which is already random
         for _ in range(actor.ppo_epochs - 1):
@@ -206,7 +212,6 @@ class Step:
             Update(
                 start=sum(sizes[:number]),
                 stop=sum(sizes[: number + 1]),
-                block=shares[number].block,
                 tokens=mini_batches[number].tokens,
                 size=mini_batches[number].size,
                 step=self._number,

@@ -26,8 +26,6 @@ class Update:
     start: int
     stop: int
     """The slice of each rank's rows."""
-    block: int
-    """Consecutive rows that dynamic batching keeps together."""
     tokens: int
     size: int
     """The whole mini-batch's trained tokens and scored rows, for verl's own losses."""
@@ -95,7 +93,6 @@ class PlannedWorker(TrainingWorker):
             update = self._updates.popleft()
             # As in verl, the scheduler steps once per rollout; verl's own count assumes equal mini-batches.
             tu.assign_non_tensor(data, grpo_update=update, update_lr_scheduler=not self._updates)
-            tu.assign_non_tensor(data, force_group_size=update.block)
         return super().train_batch(data)
 
 

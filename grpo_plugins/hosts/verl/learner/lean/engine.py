@@ -1,14 +1,19 @@
 """verl's FSDP engine with the lean pass. A batch that does not ask for it runs as in stock verl."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from tensordict import TensorDict
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_name
 from verl.workers.engine import EngineRegistry
+from verl.workers.engine.utils import postprocess_batch_func
 
 from grpo_plugins.hosts.verl.learner.lean import ATTENTION, HEAD_ONLY_TYPES, MODEL_TYPES
 from grpo_plugins.hosts.verl.learner.lean.delta_net import separate_packed_rows
+from grpo_plugins.hosts.verl.learner.lean.micro_batches import TreeCutter
 from grpo_plugins.hosts.verl.learner.lean.model import LeanPass, accept_lean_passes
 
 
@@ -34,15 +39,30 @@ class LeanEngine:
         separate_packed_rows(module)
         return module
 
-    def forward_backward_batch(self, data: TensorDict, *args: Any, **kwargs: Any) -> Any:
+    def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
+        run = partial(super().forward_backward_batch, loss_function=loss_function, forward_only=forward_only)  # type: ignore[misc]
+        if not tu.get(data, "grpo_share_prompts"):
+            return run(data)
         # The switch spans the backward pass, where gradient checkpointing runs attention again.
-        configured = self._hf_config._attn_implementation
-        if tu.get(data, "grpo_share_prompts"):
-            self._hf_config._attn_implementation = ATTENTION
+        configured, self._hf_config._attn_implementation = self._hf_config._attn_implementation, ATTENTION
         try:
-            return super().forward_backward_batch(data, *args, **kwargs)  # type: ignore[misc]
+            return self._run_as_trees(data, run, forward_only) if tu.get(data, "use_dynamic_bsz") else run(data)
         finally:
             self._hf_config._attn_implementation = configured
+
+    def _run_as_trees(self: Any, data: TensorDict, run: Callable[[TensorDict], dict], forward_only: bool) -> dict:
+        """Runs micro-batches of our cutting. verl would part the rows that share a prefix, and count it for each."""
+        cutter = TreeCutter(data, tu.get(data, "max_token_len_per_gpu"))
+        count = torch.tensor(cutter.fewest(), device=get_device_name())  # FSDP needs as many on every rank
+        torch.distributed.all_reduce(count, torch.distributed.ReduceOp.MAX, self.get_data_parallel_group())
+        parts, outputs = cutter.cut(int(count)), []
+        for rows in parts:
+            micro_batch = tu.index_select_tensor_dict(data, rows)
+            tu.assign_non_tensor(micro_batch, use_dynamic_bsz=False, micro_batch_size_per_gpu=len(rows))
+            with self._gradient_sync_context(is_last_micro_batch=forward_only or rows is parts[-1]):
+                output = run(micro_batch)
+            outputs.append(output | {"loss": sum(output["loss"])})
+        return postprocess_batch_func(outputs, parts, data)
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> tuple[dict, dict]:
         if not tu.get(micro_batch, "grpo_lean_head"):

@@ -1,6 +1,7 @@
 """Runs a Hugging Face model on only the tokens that the loss needs."""
 
 from functools import wraps
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from grpo_plugins.hosts.verl.learner.lean import attention  # noqa: F401  (registers it)
 from grpo_plugins.hosts.verl.learner.lean.head import Head
-from grpo_plugins.hosts.verl.learner.lean.packing import Segments, SharedPrompts
+from grpo_plugins.hosts.verl.learner.lean.packing import PrefixTree, Segments
+from grpo_plugins.hosts.verl.learner.lean.prefixes import needed_tokens
 
 
 class LeanPass:
@@ -27,14 +29,17 @@ class LeanPass:
         temperatures = torch.as_tensor(batch["temperature"], device=tokens.device).expand(len(lengths))
         self.head = Head(tokens[self._predicting + 1], temperatures[row], entropy, compiled, frugal)
 
-        positions = torch.arange(len(tokens), device=tokens.device)
-        positions -= self._offsets[:-1].repeat_interleave(self._offsets.diff(), output_size=len(tokens))
         self.segments: Segments | None = None
-        self.head_rows = self._predicting
         if share_prompts:
-            packed = SharedPrompts(tokens, self._offsets.tolist(), lengths.tolist())
-            tokens, positions, self.segments = tokens[packed.source], positions[packed.source], packed.segments
-            self.head_rows = packed.first_response_token + trained
+            rows = needed_tokens(batch)
+            tree = PrefixTree(rows, tokens.device)
+            row_starts = torch.tensor([0, *accumulate(map(len, rows))], device=tokens.device)
+            self.head_rows = tree.places[self._predicting + (row_starts - self._offsets)[row]]
+            tokens, positions, self.segments = tree.tokens, tree.positions, tree.segments
+        else:
+            self.head_rows = self._predicting
+            positions = torch.arange(len(tokens), device=tokens.device)
+            positions -= self._offsets[:-1].repeat_interleave(self._offsets.diff(), output_size=len(tokens))
         self.model_inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
 
     @property

@@ -1,9 +1,12 @@
-"""Packs a micro-batch into one row of tokens in which each distinct prompt appears once."""
+"""Packs a micro-batch into one row of tokens, as a tree in which each distinct prefix appears once."""
 
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from grpo_plugins.hosts.verl.learner.lean.prefixes import by_prefix
 
 
 class Segments:
@@ -26,34 +29,33 @@ class Segments:
         return cls(lengths, lengths, None, positions.device)
 
 
-class SharedPrompts:
-    """All the distinct prompts, less their last token, and then each row's tokens that predict its response."""
+class PrefixTree:
+    """Each leaf is a segment. Its queries are the tokens that no earlier leaf has, and its keys are its whole path.
 
-    def __init__(self, tokens: Tensor, offsets: list[int], response_lengths: list[int]) -> None:
-        on_cpu = tokens.cpu().numpy()
-        prefixes: dict[bytes, tuple[int, Tensor]] = {}
-        prefix_tokens = 0
-        rows = []
-        for start, stop, length in zip(offsets, offsets[1:], response_lengths, strict=False):
-            split = stop - length - 1
-            key = on_cpu[start:split].tobytes()
-            if key not in prefixes:
-                prefixes[key] = (prefix_tokens, torch.arange(start, split))
-                prefix_tokens += split - start
-            rows.append((prefixes[key][0], split - start, torch.arange(split, stop - 1)))
+    A row that another one continues, such as an agent's earlier turn, adds no token and no key.
+    """
 
-        key_index, own_start = [torch.arange(prefix_tokens)], prefix_tokens
-        for prefix_start, prefix_length, own in rows:
-            key_index += [torch.arange(prefix_length) + prefix_start, torch.arange(len(own)) + own_start]
-            own_start += len(own)
-        shared = [source for _, source in prefixes.values() if len(source)]
-        lengths = [len(source) for source in shared]
-        self.segments = Segments(
-            lengths + response_lengths,
-            lengths + [prefix_length + len(own) for _, prefix_length, own in rows],
-            torch.cat(key_index),
-            tokens.device,
-        )
-        self.source = torch.cat([*shared, *(own for _, _, own in rows)]).to(tokens.device)
-        """For each packed token, its place in `tokens`."""
-        self.first_response_token = prefix_tokens
+    def __init__(self, rows: list[np.ndarray], device: torch.device) -> None:
+        tokens, positions, queries = [], [], []
+        leaves: list[np.ndarray] = []
+        paths, path, total = [np.arange(0)] * len(rows), np.arange(0), 0
+        for branch in by_prefix(rows):
+            own = rows[branch.row][branch.shared :]
+            path = paths[branch.row] = np.concatenate([path[: branch.shared], total + np.arange(len(own))])
+            if branch.continues and leaves:
+                queries[-1], leaves[-1] = queries[-1] + len(own), path
+            else:
+                queries.append(len(own))
+                leaves.append(path)
+            tokens.append(own)
+            positions.append(np.arange(branch.shared, len(path)))
+            total += len(own)
+
+        def joined(parts: list[np.ndarray]) -> Tensor:
+            return torch.from_numpy(np.concatenate(parts)).to(device)
+
+        keys = [len(leaf) for leaf in leaves]
+        self.tokens, self.positions = joined(tokens), joined(positions)
+        self.segments = Segments(queries, keys, joined(leaves) if keys != queries else None, device)
+        self.places = joined(paths)
+        """For each token of each row, end to end, its place in the tree."""
