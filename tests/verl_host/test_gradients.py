@@ -64,7 +64,9 @@ def test_an_empty_mini_batch_still_takes_its_step(results, ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("case", [f"{name}/{epochs}" for name in AGAINST_STOCK for epochs in (1, 2)] + ["drop_ins/2"])
+@pytest.mark.parametrize(
+    "case", [f"{name}/{epochs}" for name in AGAINST_STOCK for epochs in (1, 2)] + ["drop_ins/2", "episodes/2"]
+)
 def test_configured_like_verl_we_give_verls_gradient(results, ranks, case):
     ours, stock = (results[ranks][f"{case}/{side}"] for side in ("ours", "stock"))
     assert_same_steps(ours, stock)
