@@ -319,7 +319,7 @@ def main(ranks, folder):
             run(f"{name}/{epochs}/ours", [*ours, f"{ACTOR}.ppo_epochs={epochs}"])
             run(f"{name}/{epochs}/stock", [*verl, *theirs, f"{ACTOR}.ppo_epochs={epochs}"], stock=True)
         # So few tokens in a micro-batch that the ranks would choose different numbers of them.
-        few = [f"{ACTOR}.ppo_epochs=2", f"{ACTOR}.ppo_max_token_len_per_gpu=100"]
+        few = [f"{ACTOR}.ppo_epochs=2", f"{ACTOR}.ppo_max_token_len_per_gpu=128"]
         run("episodes/2/ours", [*LIKE_VERL, *few], rows=as_episodes(rows))
         run("episodes/2/stock", [*verl, *few], stock=True, rows=as_episodes(rows))
         for name, (ours, theirs) in SAME_METHOD.items():
