@@ -321,7 +321,8 @@ def main(ranks, folder):
         # So few tokens in a micro-batch that the ranks would choose different numbers of them.
         few = [f"{ACTOR}.ppo_epochs=2", f"{ACTOR}.ppo_max_token_len_per_gpu=128"]
         run("episodes/2/ours", [*LIKE_VERL, *few], rows=as_episodes(rows))
-        run("episodes/2/stock", [*verl, *few], stock=True, rows=as_episodes(rows))
+        one_mini_batch = f"{ACTOR}.ppo_mini_batch_size={2 * PROMPTS}"  # verl counts rows, not episodes
+        run("episodes/2/stock", [*verl, *few, one_mini_batch], stock=True, rows=as_episodes(rows))
         for name, (ours, theirs) in SAME_METHOD.items():
             run(f"same/{name}/ours", [*ours, "grpo.updates_per_rollout=1", f"{ACTOR}.ppo_epochs=2"])
             run(f"same/{name}/stock", [*verl, *theirs, f"{ACTOR}.ppo_epochs=2"], stock=True)
