@@ -16,6 +16,7 @@ from verl.utils.metric import reduce_metrics
 from verl.workers.utils.padding import response_to_nested
 
 from grpo_plugins.api.draws import derive_seed
+from grpo_plugins.api.tokens import usable_log_probs
 from grpo_plugins.core.method import Method
 from grpo_plugins.hosts.common.metrics import OVER_ALL_TOKENS, OVER_RUN_TOKENS, gradient_by_solve_rate, token_means
 from grpo_plugins.hosts.common.rollout_plan import ScoredRows, plan_rollout
@@ -164,11 +165,14 @@ class Step:
             stored.draws if several_outputs else None,
             stored.own_lengths() if self._rejects else None,
         )
-        self.plan = plan_rollout(self._method, rows, self._learner.updates, self._savings.dead_rows.on, self._number)
+        updates, seed = self._learner.updates, self._config.actor_rollout_ref.actor.data_loader_seed
+        self.plan = plan_rollout(self._method, rows, updates, self._savings.dead_rows.on, self._number, seed)
         self.metrics |= self.plan.metrics
         if "rollout_log_probs" in data and self._trained_tokens.any():
             sampled = data["rollout_log_probs"].values()[self._mask.values().bool()]
-            self.metrics["grpo/sampled_entropy"] = -sampled.mean().item()
+            usable = usable_log_probs(sampled)
+            self.metrics["grpo/sampled_entropy"] = -sampled[usable].mean().item()
+            self.metrics["grpo/bad_sampler_log_prob_share"] = (~usable).float().mean().item()
 
     @contextmanager
     def _pass(self, role: str, parts: Sequence[Tensor], *fields: str) -> Iterator[tuple[KVBatchMeta, list[int]]]:
@@ -195,7 +199,10 @@ class Step:
             return
         fields = ("response_mask", "old_log_probs", "rollout_log_probs")
         data = self._stored.fetch(*fields, rows=rows).select(*fields)
-        corrected, found = compute_rollout_correction_and_add_to_batch(DataProto(data.to_padded_tensor()), correction)
+        padded = data.to_padded_tensor()
+        sampler = padded["rollout_log_probs"]
+        padded["rollout_log_probs"] = torch.where(usable_log_probs(sampler), sampler, padded["old_log_probs"])
+        corrected, found = compute_rollout_correction_and_add_to_batch(DataProto(padded), correction)
         self.metrics |= found
         for name in ("rollout_is_weights", "response_mask") if self._rejects else ("rollout_is_weights",):
             if name in corrected.batch:
