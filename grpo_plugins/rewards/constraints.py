@@ -19,6 +19,8 @@ _COLUMNS = TypeAdapter(tuple[list[str], list[Arguments]])
 # Tags in which a model's template or system prompt has it wrap its answer. The user never sees them.
 _OPENING_TAG = re.compile(r"(?i)<(?:final_)?answer>|<\|(?:start_(?:response|text|answer)|begin_of_solution)\|>")
 _CLOSING_TAG = re.compile(r"(?i)</(?:final_)?answer>|<\|end_(?:response|text|answer|of_solution)\|>")
+# OpenRLHF's own loop gives the prompt with its chat template applied.
+_TURN_MARK = re.compile(r"<[|\uff5c][^<>]*>(?:system|user|assistant)?|<\w+_of_turn>(?:user|model)?|\[/?INST\]")
 _IN_DOCUMENT = re.compile(r"```|<[?a-zA-Z]|[{\[]")
 """How XML or JSON starts. Inside it, <answer> is the document's own."""
 
@@ -43,7 +45,7 @@ def constraint_reward(
     constraints = _pair_up(instruction_id_list, kwargs)
     met = _check_all(answer, constraints)
     repeated = [str((arguments or {}).get("prompt_to_repeat") or "") for _, arguments in constraints]
-    return 0.0 if says_nothing(answer, [question, *repeated]) else sum(met) / len(met)
+    return 0.0 if says_nothing(answer, [*_TURN_MARK.split(question), *repeated]) else sum(met) / len(met)
 
 
 def validate_constraints(instruction_id_list: Iterable[str], kwargs: Iterable[Arguments]) -> None:

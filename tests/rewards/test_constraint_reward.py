@@ -292,7 +292,8 @@ PROMPT = "Is the sea wet? Say yes or no. Use no commas."
     ],
 )
 def test_an_answer_needs_words_of_its_own(answer, score):
-    assert constraint_reward(answer, ["punctuation:no_comma"], [{}], question=PROMPT) == score
+    for question in (PROMPT, f"<|im_start|>user\n{PROMPT}<|im_end|>\n<|im_start|>assistant\n"):
+        assert constraint_reward(answer, ["punctuation:no_comma"], [{}], question=question) == score
 
 
 def test_a_request_that_is_repeated_must_be_answered_too():

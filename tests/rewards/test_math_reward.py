@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from grpo_plugins import DataError
+from grpo_plugins.hosts.openrlhf.scoring import reward_function
 from grpo_plugins.rewards import math_reward
 from grpo_plugins.rewards.boxes import last_boxed
+from grpo_plugins.rewards.scores import math_score
 
 
 def table(name):
@@ -164,3 +166,11 @@ with pytest.raises(sympy.SympifyError):
     sympy.sympify("len('ab')")
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_question_reaches_the_reward_from_verls_row_and_from_openrlhfs_prompt():
+    question, reference = r"Simplify $\sqrt{98}$.", r"7\sqrt{2}"
+    prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    for response, score in [(r"\boxed{\sqrt{98}}", 0), (r"\boxed{\sqrt2 \cdot 7}", 1)]:
+        assert math_score("", response, reference, {"index": 0, "question": question})["score"] == score
+        assert reward_function("math")([prompt + response], [prompt], [reference])["rewards"] == score

@@ -169,3 +169,9 @@ def test_any_installed_reward_runs_and_an_error_costs_its_row(monkeypatch):
     monkeypatch.setattr(installed(), "_plugins", registry_with(rewards=[asks])._plugins)
     assert reward_function("asks")(["8", "?"], logged.__setitem__, prompts=["Why?"] * 2, answer=[1, 1]) == [8, None]
     assert logged["reason"] == ["Why?", None]
+
+
+def test_the_math_reward_gets_the_question():
+    prompts = [[{"role": "user", "content": r"Simplify $\sqrt{98}$."}]] * 2
+    completions = [r"\boxed{\sqrt{98}}", r"\boxed{7\sqrt2}"]
+    assert math_reward(completions, lambda *_: None, prompts=prompts, answer=[r"7\sqrt{2}"] * 2) == [0, 1]

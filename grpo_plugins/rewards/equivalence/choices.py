@@ -13,7 +13,7 @@ _LABEL = re.compile(
     r"(?P<letter>[A-Ja-j])\}? ?(?P<closing>[)\uff09\]]|[.:\uff0e\u3001])(?:[.:]?(?:\\? |~)*(?:\}|\*\*)|[.:](?!\d))?"
 )
 _END_OF_OPTIONS = re.compile(
-    r"\n|(?:\.| ) (?=[A-Z][a-z']+ )| (?=(?:Put|Please|Let's|Think|Reason|Enter|Answer|Choose|Select) )"
+    r"\n|<\||(?:\.| ) (?=[A-Z][a-z']+ )| (?=(?:Put|Please|Let's|Think|Reason|Enter|Answer|Choose|Select) )"
 )
 # (B), B. or B) and whatever follows. A second letter or an "or" there makes it a hedge.
 _CHOICE = re.compile(
