@@ -1,8 +1,12 @@
 """The one way from a rollout's rewards to its advantages, its update plan and its metrics."""
 
+import math
 from collections import ChainMap
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
+from numbers import Real
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -62,7 +66,15 @@ def plan_rollout(
     if (rewarded := estimate.rewarded).any():
         metrics["grpo/length"] = own[rewarded].double().mean().item()
         metrics["grpo/truncated_share"] = as_numbers("truncated", rows.truncated)[rewarded].mean().item()
+    metrics |= _part_metrics(rows.columns, estimate.rewarded.tolist())
     return replace(plan, metrics=metrics | _draw_metrics(method, rows, estimate), columns=for_loss)
+
+
+def _part_metrics(columns: Columns, rewarded: list[bool]) -> dict[str, float]:
+    """The mean of each number that the reward reported, over the rows that have it."""
+    parts = {name: compress(columns[name], rewarded) for name in columns if name != "score"}
+    numbers = {name: [n for n in values if isinstance(n, Real) and math.isfinite(n)] for name, values in parts.items()}
+    return {f"grpo/reward/{name}": fmean(values) for name, values in numbers.items() if values}
 
 
 def _draw_metrics(method: Method, rows: ScoredRows, estimate: Estimate) -> dict[str, float]:
