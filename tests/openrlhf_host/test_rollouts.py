@@ -242,9 +242,9 @@ def test_an_over_long_prompt_is_left_out(driver, caplog):
         ("grpo", {"images": ["a.png"]}, [], "row 0: it has images"),
         ("grpo", {"prompt": None}, [], "must hold text or messages"),
         ("grpo", {}, ["--rollout.batch_size", 4, "--train.batch_size", 16], "has 2 rows, fewer than"),
-        ("grpo", {}, ["--reward.remote_url", flags.TASKS["math"].file], "row 0: There is no ground truth"),
-        ("grpo", {"label": "4"}, ["--reward.remote_url", flags.TASKS["constraints"].file], "must be the JSON text"),
-        ("mdp_grpo", {"label": "4"}, ["--reward.remote_url", flags.TASKS["math"].file], "no column 'n_constraints'"),
+        ("grpo", {}, ["--reward.remote_url", flags.TASKS["math"]], "row 0: There is no ground truth"),
+        ("grpo", {"label": "4"}, ["--reward.remote_url", flags.TASKS["constraints"]], "must be the JSON text"),
+        ("mdp_grpo", {"label": "4"}, ["--reward.remote_url", flags.TASKS["math"]], "no column 'n_constraints'"),
     ],
 )
 def test_bad_data_is_refused_before_the_first_rollout(driver, recipe, columns, words, message):
