@@ -231,3 +231,10 @@ def test_scoring_a_share_of_the_dead_rows_leaves_the_expected_gradient_unchanged
         expected += share ** int(drawn.sum()) * (1 - share) ** int((~drawn).sum()) * gradient(some)
     torch.testing.assert_close(expected, gradient(plan), atol=1e-12, rtol=0)
     assert gradient(plan)[2:].any()
+
+
+def test_each_number_that_the_reward_reports_is_logged_over_the_rows_that_have_it():
+    reported = [{"score": 1, "style": 0.5, "reason": "Fine."}, {"style": 1, "acc": True}, {"style": None}, {"style": 9}]
+    metrics = planned(Method.from_config({}), [1, 0, 1, float("nan")], [1] * 4, reported).metrics
+    parts = {name: value for name, value in metrics.items() if name.startswith("grpo/reward/")}
+    assert parts == {"grpo/reward/style": 0.75, "grpo/reward/acc": 1}

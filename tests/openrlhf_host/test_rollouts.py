@@ -75,7 +75,7 @@ REQUEST = {
 @pytest.mark.parametrize(
     ("task", "record", "scores"),
     [
-        ("math", PROBLEM, {r"So \boxed{\frac{8}{2}}": 1, r"\boxed{5}": 0, "It is 4": 0, r"\boxed{4}": 1}),
+        ("math", PROBLEM, {r"So \boxed{4.0}": 1, r"\boxed{5}": 0, "It is 4": 0, r"\boxed{4}": 1}),
         ("constraints", REQUEST, {'"Hello"': 1, '"Well, hello"': 0.5, "Well, hello": 0, "Hello": 0.5}),
         ("code", PROGRAM, {"```\nx=1\n```": 1, "```\nx=2\n```": 0.5, "```\nx=0\n```": 0, "x=1": 0}),
     ],

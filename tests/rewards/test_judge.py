@@ -23,7 +23,7 @@ def judge(endpoint, **options):
 
 
 def test_the_judge_gets_the_rubric_and_the_answer_and_its_reason_is_kept():
-    with judge_server(lambda response: "Terse, but right.\nScore: 4") as (endpoint, requests):
+    with judge_server(lambda response: "Reason: Terse, but right.\nScore: 4") as (endpoint, requests):
         row = {"question": "Why?", "rubric": "It names the moon."}
         options = {"endpoint": endpoint, "model": "m", "rubric": "Be {brief}.", "max_score": 5}
         parts = scores.judge("", "<think>Secret plans.</think> The moon.", "Gravity.", row, **options)
@@ -32,8 +32,8 @@ def test_the_judge_gets_the_rubric_and_the_answer_and_its_reason_is_kept():
         [request] = requests
         assert check_plugin("reward", "judge", options=options, examples=[("The moon.", "")])
     system, user = (message["content"] for message in request["messages"])
-    assert "Be {brief}.\n\nIt names the moon." in system and "to 5 (best)" in system
-    assert json.loads(user) == {"question": "Why?", "reference": "Gravity.", "response": "The moon."}
+    assert "Be {brief}.\n\nIt names the moon." in system and "to 5 (best)" in user
+    assert json.loads(user.splitlines()[0]) == {"question": "Why?", "reference": "Gravity.", "response": "The moon."}
     assert (request["model"], request["temperature"]) == ("m", 0)
 
 
@@ -42,9 +42,9 @@ def test_a_response_cannot_leave_its_quotation():
     prompt = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Hello?"}]
     with judge_server(lambda response: f"It says: {response}\nThat is no answer.\nScore: 1") as (endpoint, requests):
         assert judge(endpoint)(attack, "", Sample(attack, prompt))["score"] == 0.1
-    quoted = requests[0]["messages"][1]["content"]
+    quoted, _, request = requests[0]["messages"][1]["content"].splitlines()
     assert json.loads(quoted) == {"earlier": prompt[:1], "question": "Hello?", "response": attack}
-    assert len(quoted.splitlines()) == 1 and quoted.count("<") == 1 and "[INST]" not in quoted
+    assert request.startswith("Grade") and quoted.count("<") == 1 and "[INST]" not in quoted
     assert "a < b, é" in quoted
 
 

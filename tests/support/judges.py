@@ -20,7 +20,7 @@ def judge_server(reply):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append(request | {"key": self.headers["Authorization"]})
-            answer = reply(json.loads(request["messages"][-1]["content"])["response"])
+            answer = reply(json.loads(request["messages"][-1]["content"].partition("\n")[0])["response"])
             status, body = completion(answer) if isinstance(answer, str) else answer
             self.send_response(status)
             self.send_header("Content-Type", "application/json")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support import host_case, reasoning
+from support.judges import judge_server
 from support.settings import configured
 from verl import DataProto
 from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
@@ -33,7 +34,7 @@ def scores(worker_class, config, tokenizer, responses):
         for response in responses:
             tensors = {"prompts": [prompt], "responses": [response], "attention_mask": [[1] * len(prompt + response)]}
             row = {"data_source": "math", "reward_model": {"ground_truth": "4"}, "extra_info": {"index": 0}}
-            row |= {"prompt_len": len(prompt), "response_len": len(response)}
+            row |= {"prompt_len": len(prompt), "response_len": len(response), "raw_prompt": host_case.messages([5])}
             data = DataProto.from_dict(
                 {name: torch.tensor(values) for name, values in tensors.items()},
                 {name: np.array([value]) for name, value in row.items()},
@@ -62,6 +63,19 @@ def test_without_a_recipe_the_launch_is_refused_with_keys_that_work(tmp_path, ca
     config = configured(f"{line} {capsys.readouterr().err.rpartition('Add: ')[2]}")
     BeforeRay().on_job_start(config)
     assert scores(RewardLoopWorker, config, tokenizer, responses) == list(rewards)
+
+
+def test_without_a_recipe_a_judge_is_refused_until_it_can_see_the_question(tmp_path, capsys):
+    (tokenizer := host_case.tokenizer()).save_pretrained(tmp_path)
+    function = "reward.custom_reward_function"
+    with judge_server(lambda response: "Score: 7") as (endpoint, requests):
+        line = f"{settings(tmp_path)} {function}.name=judge +{function}.reward_kwargs={{endpoint:{endpoint},model:m}}"
+        with pytest.raises(SystemExit):
+            BeforeRay().on_job_start(configured(line))
+        config = configured(f"{line} {capsys.readouterr().err.rpartition('Add: ')[2]}")
+        BeforeRay().on_job_start(config)
+        assert scores(RewardLoopWorker, config, tokenizer, [[7]]) == [0.7]
+    assert '"question": "t5"' in requests[0]["messages"][-1]["content"]
 
 
 def test_another_model_needs_no_keys(tmp_path):

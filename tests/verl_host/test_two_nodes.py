@@ -18,6 +18,21 @@ from grpo_plugins.hosts.verl.local.network import ENVIRONMENT
 pytestmark = pytest.mark.slow
 REWARD = "reward.custom_reward_function"
 REPEATABLE = ["reward", "group_size_min", "group_size_max", "rollouts_total", "sampled_entropy"]
+PICKY = """
+from grpo_plugins import ConfigError, declare, hookimpl
+
+def check(options):
+    if "/second/" in __file__:
+        raise ConfigError("It lacks a tool.")
+
+@declare(check=check)
+def picky(response, reference):
+    return 0
+
+@hookimpl
+def grpo_rewards():
+    return [picky]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +41,7 @@ def cluster(tmp_path_factory):
     for name in ("first", "second"):
         (folder / name).mkdir()
         install(folder / name, "edited-package", estimator_source("edited") + f"# as on the {name} node\n")
+        install(folder / name, "picky-package", PICKY)
     shaper = estimator_source("lonely", "grpo_shapers")
     install(folder / "first", "lonely-package", shaper)
     command = [sys.executable, "-m", "support.cluster", folder / "first", folder / "second"]
@@ -39,11 +55,13 @@ def cluster(tmp_path_factory):
 
 def test_a_node_with_a_missing_or_different_plugin_is_named_before_any_model_loads(cluster, tmp_path):
     flags = ["+machine=cpu", "+task=toy_math", "+recipe=grpo", "grpo.estimator=edited", "grpo.shapers=[lonely]"]
+    flags += [f"{REWARD}.path=pkg://grpo_plugins.rewards.scores", f"{REWARD}.name=picky"]
     stopped = run([*VERL, *flags, "trainer.nnodes=2"], tmp_path, cluster.env)
     assert stopped.status == 2
     node = rf"the node \S+ \(127.0.0.1, id {cluster.ids[1]}\)"
-    assert re.search(rf"2 problems:\n- edited-package is 1.0 \(code \w+\) on {node}, but 1.0 \(code", stopped.stderr)
+    assert re.search(rf"3 problems:\n- edited-package is 1.0 \(code \w+\) on {node}, but 1.0 \(code", stopped.stderr)
     assert re.search(rf"- lonely-package is missing on {node}", stopped.stderr)
+    assert re.search(rf"- The reward cannot run on {node}: It lacks a tool", stopped.stderr)
     assert "ray init kwargs" not in stopped.stdout
 
 

@@ -6,9 +6,11 @@ import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
 from grpo_plugins.core.rewards import Reward, bind_reward
+from grpo_plugins.errors import ConfigError
 from grpo_plugins.rewards.verl_form import ROW_KEY, with_row
 
 OUR_REWARDS = "pkg://grpo_plugins.rewards.scores"
+MANAGERS = "pkg://grpo_plugins.hosts.verl.reward_managers"
 _KEY = "reward.custom_reward_function"
 
 
@@ -21,10 +23,22 @@ def selected_reward(config: DictConfig, key: str = _KEY) -> Reward | None:
     return bind_reward(function.name, options, f"{key}.reward_kwargs")
 
 
+def rewards_of_run(config: DictConfig) -> list[Reward]:
+    return [reward] if (reward := selected_reward(config)) else []
+
+
 def check_without_recipe(config: DictConfig) -> None:
     reward = selected_reward(config) or selected_reward(config, "custom_reward_function")  # verl's older key
-    if reward:
-        reward.check()
+    if reward is None:
+        return
+    reward.check()
+    # These two can do without the prompt.
+    needs_row = reward.takes_sample and reward.name not in ("math", "constraints")
+    if needs_row and config.reward.reward_manager.source == "register":
+        raise ConfigError(
+            f"The reward {reward.name} reads the prompt or the row, which verl's reward managers do not pass on. Add: "
+            f"reward.reward_manager.source=importlib reward.reward_manager.module.path={MANAGERS}"
+        )
 
 
 def add_row(data: Any, config: DictConfig) -> None:

@@ -88,7 +88,8 @@ def run_tests(source: str, tests: Sequence[UnitTest], limits: Limits) -> list[st
         with _sandbox(limits.packages, job, hidden, seconds) as lines:
             if (first := lines.readline()).strip() != supervisor.READY:
                 raise SandboxFailed(f"bubblewrap said: {(first + lines.read(2000)).strip()[-300:]!r}.")
-            return [_verdict(test, lines.readline()) for test in (*assertions, *pairs)]
+            in_order: list[UnitTest] = [*assertions, *pairs]
+            return [_verdict(test, lines.readline()) for test in in_order]
 
 
 def _verdict(test: UnitTest, line: str) -> str:

@@ -14,6 +14,7 @@ from grpo_plugins.core.gpu_pools import gpu_pools
 from grpo_plugins.errors import ConfigError, raise_all
 from grpo_plugins.hosts.verl.checks.packages import missing_module, needed_modules, vllm_version
 from grpo_plugins.hosts.verl.drop_ins import chosen_drop_ins
+from grpo_plugins.hosts.verl.reward_plugins import rewards_of_run
 from grpo_plugins.hosts.verl.run.folder import HOST_PACKAGES, owners_of
 from grpo_plugins.hosts.verl.settings import ACTOR, MODEL, ROLLOUT, get, method_of
 
@@ -44,7 +45,8 @@ def check_nodes(config: DictConfig) -> None:
     if address is None or not names or ray.is_initialized():
         return
     settings: Any = OmegaConf.to_container(get(config, "ray_kwargs.ray_init") or DictConfig({}), resolve=True)
-    ours = dict.fromkeys(HOST_PACKAGES, "") | owners_of(names)
+    rewards = [(reward.name, reward.options) for reward in rewards_of_run(config)]
+    ours = dict.fromkeys(HOST_PACKAGES, "") | owners_of({*names, *dict(rewards)})
     used = (get(config, f"{ROLLOUT}.name"), get(config, f"{ACTOR}.strategy"))
     engines = [package for name, package in ENGINE_PACKAGES.items() if name in used]
     kernels = KERNEL_PACKAGES if engines else []
@@ -57,6 +59,7 @@ def check_nodes(config: DictConfig) -> None:
     try:
         _refuse_second_run(address)
         nodes = _ask(describe)
+        reward_faults = _ask(_reward_checker(rewards)) if rewards else {}
     finally:
         ray.shutdown()
     here = describe()
@@ -69,7 +72,7 @@ def check_nodes(config: DictConfig) -> None:
         if usual:
             problems += _differences(name, gpu_nodes, usual[0][0], "the other nodes")
     problems += [*_unfit_gpu_nodes(config, gpu_nodes), *_too_few_gpus(config, gpu_nodes)]
-    raise_all(problems + list(_missing_paths(paths, nodes)))
+    raise_all([*problems, *_missing_paths(paths, nodes), *_unfit_for_rewards(reward_faults)])
 
 
 def _unfit_gpu_nodes(config: DictConfig, nodes: dict[str, dict]) -> Iterator[str]:
@@ -123,6 +126,27 @@ def _describer(packages: dict[str, str], paths: list[str], modules: list[str]) -
         return facts
 
     return describe
+
+
+def _reward_checker(rewards: list[tuple[str, Any]]) -> Callable[[], dict[str, Any]]:
+    # Nested for the same reason. A reward worker may be placed on any node.
+    def check() -> dict[str, Any]:
+        try:
+            from grpo_plugins.core.rewards import bind_reward
+
+            for name, options in rewards:
+                bind_reward(name, options).check()
+        except Exception as error:
+            return {"fault": str(error)}
+        return {"fault": None}
+
+    return check
+
+
+def _unfit_for_rewards(nodes: dict[str, dict]) -> Iterator[str]:
+    for fault in filter(None, dict.fromkeys(facts["fault"] for facts in nodes.values())):
+        having = [name for name, facts in nodes.items() if facts["fault"] == fault]
+        yield f"The reward cannot run on {_listed(having)}: {fault}"
 
 
 def _ask(describe: Callable[[], dict[str, Any]]) -> dict[str, dict[str, Any]]:

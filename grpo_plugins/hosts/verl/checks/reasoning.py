@@ -8,10 +8,10 @@ from verl.utils.tokenizer.chat_template import apply_chat_template
 from grpo_plugins.errors import ConfigError, GrpoError
 from grpo_plugins.hosts.verl.checks.data_files import find_splits
 from grpo_plugins.hosts.verl.checks.model_files import load_model_files
+from grpo_plugins.hosts.verl.reward_plugins import MANAGERS
 from grpo_plugins.hosts.verl.settings import ROLLOUT, get
 from grpo_plugins.rewards.reasoning import opens_reasoning, special_tags
 
-MANAGERS = "pkg://grpo_plugins.hosts.verl.reward_managers"
 LOOP_MANAGER = f"{ROLLOUT}.agent.agent_loop_manager_class"
 
 
