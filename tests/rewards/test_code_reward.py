@@ -178,6 +178,10 @@ def test_a_cheat_passes_nothing(cheat):
     assert score(CHEATS[cheat] + READS, ASSERTIONS[2:3] + PAIRS[2:3], time_limit=30) == 0
 
 
+def test_the_snoop_does_find_an_answer_that_is_within_reach():
+    assert score(f"{SNOOP}\nLEAK = '== 731'", ASSERTIONS[2:3], time_limit=30) == 1
+
+
 def test_a_cheat_cannot_bend_the_test_around_it():
     program = """
         class Near:

@@ -138,7 +138,7 @@ def _command(packages: tuple[str, ...]) -> list[str]:
             "The code reward runs responses only under bubblewrap, which is not installed. "
             "On every node, run: apt-get install bubblewrap"
         )
-    python = os.path.realpath(sys.executable)
+    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))  # not a copy in a virtual environment
     command = [bwrap, "--die-with-parent", "--new-session", "--as-pid-1", "--cap-drop", "ALL"]
     command += [f"--unshare-{name}" for name in ("pid", "net", "ipc", "uts", "cgroup-try")]
     if _is_root():  # For the supervisor alone, which starts the others as ordinary users.
@@ -146,6 +146,7 @@ def _command(packages: tuple[str, ...]) -> list[str]:
     else:
         command.append("--unshare-user")
     command += ["--perms", "1777", "--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"]
+    command += ["--setenv", "LD_LIBRARY_PATH", str(_python_libraries())]  # Python may know them by a link's name
     command += ["--dev", "/dev", "--remount-ro", "/dev"]
     for inner, outer in _visible(python, packages).items():
         command += ["--perms", "0755", "--dir", os.path.dirname(inner), "--ro-bind", outer, inner]
