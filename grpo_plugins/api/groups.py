@@ -12,6 +12,7 @@ from torch import Tensor
 
 from grpo_plugins.api.record import Record
 from grpo_plugins.api.rows import as_numbers, check_count
+from grpo_plugins.api.turns import Turns, adds_up
 from grpo_plugins.errors import ConfigError, DataError, PluginError
 
 TIE_SPREAD = 1e-6
@@ -29,8 +30,12 @@ class Batch:
     columns: Mapping[str, Any] = field(default_factory=dict)
     response_budget: int | None = None
     step: int | None = None
+    turn_lists: Mapping[str, Any] = field(default_factory=dict)
+    episodes: Tensor | None = None
+    """The number of each row's episode, where one may have several rows."""
 
     def __post_init__(self) -> None:
+        self.turns = Turns(self.turn_lists, self.rewards, self.episodes)
         self.muted = torch.zeros_like(self.scored)
         self.dropped = torch.zeros_like(self.scored)
         self.put: dict[str, Tensor] = {}
@@ -121,6 +126,35 @@ class Groups(Record):
         if self._batch.response_budget is None:
             raise ConfigError("A plugin needs the response budget: pass response_budget= when you build the Method.")
         return self._batch.response_budget
+
+    @property
+    def turn_mask(self) -> Tensor:
+        """`[groups, size, turns]`: True for an episode's turns, and False for the padding after them."""
+        turns = self._batch.turns
+        turns.were_read = True
+        mask = turns.mask[turns.episodes[self._rows]]
+        if (empty := ~mask.any(2)).any():
+            raise DataError(f"Row {int(self._rows[empty][0])} has a reward, but no turn.")
+        return mask
+
+    def turns(self, name: str) -> Tensor:
+        """`[groups, size, turns]`: each turn's number, padded with 0. Keys come as numbers, equal where the keys are.
+
+        An episode's `reward`s add up to its reward, since what the shapers changed is added to its last turn.
+        """
+        mask, turns = self.turn_mask, self._batch.turns
+        values = turns.table(name)[turns.episodes[self._rows]]
+        if (missing := ~values.isfinite().all(2)).any():
+            raise DataError(f"A turn of row {int(self._rows[missing][0])} has no {name!r}, or one that is not finite.")
+        if name != "reward":
+            return values
+        if (off := ~adds_up(values, self.raw_rewards)).any():
+            raise DataError(
+                f"Row {int(self._rows[off][0])} has the reward {self.raw_rewards[off][0]:g}, but those of its turns "
+                f"add up to {values[off][0].sum():g}. Put the outcome's reward on the last turn, and score the total."
+            )
+        shaping = 0.0 if self._batch.holds_advantages else (self._values[self._rows] - self.raw_rewards)[..., None]
+        return values + shaping * (torch.arange(mask.shape[2]) == mask.sum(2, keepdim=True) - 1)
 
     def column(self, name: str, allow_missing: bool = False) -> Any:
         """What an earlier plugin `put`, or a data or reward column: a tensor, or a NumPy array unless it is numbers.

@@ -16,24 +16,33 @@ Aggregation = Literal[
 
 
 def row_weights(
-    aggregation: Aggregation, lengths: Tensor, keep: Tensor, groups: Tensor | None, normalizer: float | None
+    aggregation: Aggregation,
+    lengths: Tensor,
+    keep: Tensor,
+    groups: Tensor | None,
+    normalizer: float | None,
+    episodes: Tensor | None = None,
 ) -> Tensor:
-    """Rows outside `keep` leave every denominator. A kept row of length 0 still counts in a mean over rows."""
+    """Rows outside `keep` leave every denominator. A kept row of length 0 still counts in a mean over sequences.
+
+    A sequence is an episode, so that it weighs the same whether it is stored as one row or as several.
+    """
     lengths = lengths.double() * keep
-    rows = keep.sum().double()
+    episodes = torch.arange(len(lengths)) if episodes is None else episodes
+    sequences = torch.tensor(len(episodes[keep].unique()), dtype=torch.float64)
     match aggregation:
         case "token-mean":
             divisor = lengths.sum()
         case "token-sum":
-            divisor = torch.ones_like(rows)
+            divisor = torch.ones_like(sequences)
         case "seq-mean-token-mean":
-            divisor = rows * lengths
+            divisor = sequences * torch.zeros_like(lengths).index_add_(0, episodes, lengths)[episodes]
         case "seq-mean-token-sum":
-            divisor = rows
+            divisor = sequences
         case "seq-mean-token-sum-norm":
             if normalizer is None:
                 raise ConfigError("seq-mean-token-sum-norm needs grpo.length_normalizer or a response_budget.")
-            divisor = rows * normalizer
+            divisor = sequences * normalizer
         case "prompt-mean":
             if groups is None:
                 raise DataError("prompt-mean needs group_ids: pass weights=method.weights(lengths, group_ids).")

@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from grpo_plugins.api.tokens import Tokens
 from grpo_plugins.api.traits import AllocatorTraits, DrawTraits, TokenTraits
 from grpo_plugins.core.aggregation import row_weights
 from grpo_plugins.core.config import MethodConfig, bind_parts, parse_config, weight_cap
-from grpo_plugins.core.estimation import Estimate, estimate
+from grpo_plugins.core.estimation import Estimate, estimate, reads_turns
 from grpo_plugins.core.plugin_state import storable
 from grpo_plugins.core.recipe_files import load_recipe
 from grpo_plugins.core.registry import Bound, Registry, installed
@@ -80,6 +81,12 @@ class Method:
     def reads_sampler(self) -> bool:
         """Whether the loss needs the sampler's log-probs."""
         return bool(self.rollout_weight_cap or self.parts.corrections) or self.declares("rollout_log_probs")
+
+    @cached_property
+    def turn_readers(self) -> list[str]:
+        """The names of the estimator and the shapers, where they look at an episode's turns."""
+        parts = (*self.parts.shapers, self.parts.estimator, *self.parts.advantage_shapers)
+        return [part.name for part in parts if part and reads_turns(part, self.response_budget)]
 
     @property
     def loss_parts(self) -> list[Bound[TokenTraits]]:
@@ -166,17 +173,20 @@ class Method:
         columns: Mapping[str, Any] | None = None,
         episode_ids: Iterable[Hashable] | None = None,
         step: int | None = None,
+        turns: Mapping[str, Any] | None = None,
     ) -> Estimate:
         """The advantages, with the rows to leave out of the loss and the metrics.
 
         A NaN or None reward is unscored, and a row of length 0 is a filler. Under a host's own estimator, `values`
         holds the shaped rewards, for the adapter to pass on. Call it once a step, since it advances `state`.
+        `turns` has, for each name, one list a row with a value for each of its turns. Then read `per_turn`.
         """
         rewards = as_numbers("rewards", rewards)
         rows = len(rewards)
         lengths = None if lengths is None else as_lengths(lengths, rows)
         scored = ~rewards.isnan() if lengths is None else ~rewards.isnan() & (lengths > 0)
         refuse_rows(rewards.isinf() & scored, rewards, "reward")
+        groups = as_codes("group_ids", group_ids, rows)
         batch = Batch(
             rewards,
             scored,
@@ -185,27 +195,37 @@ class Method:
             {} if columns is None else columns,
             self.response_budget,
             step,
+            {} if turns is None else turns,
+            _episodes(episode_ids, groups, rows),
         )
-        groups = as_codes("group_ids", group_ids, rows)
-        episodes = None
-        if episode_ids is not None:
-            within_group = as_codes("episode_ids", episode_ids, rows)
-            episodes = (groups * rows + within_group).unique(return_inverse=True)[1]
+        if episode_ids is not None and scored.any() and self.turn_readers:
+            batch.rewards = batch.turns.with_totals(scored)
         stages = [stage for stage in (*self.parts.shapers, self.parts.estimator) if stage]
-        found = estimate(stages, batch, groups, episodes, self.parts.advantage_shapers, self.state)
+        found = estimate(stages, batch, groups, self.parts.advantage_shapers, self.state)
         self.state.update(found.state)
         return found
 
-    def weights(self, lengths: Any, group_ids: Iterable[Hashable] | None = None, keep: Any = None) -> Tensor:
-        """The aggregation as one float64 weight per row. Call it on one whole mini-batch."""
+    def weights(
+        self,
+        lengths: Any,
+        group_ids: Iterable[Hashable] | None = None,
+        keep: Any = None,
+        episode_ids: Iterable[Hashable] | None = None,
+    ) -> Tensor:
+        """The aggregation as one float64 weight per row. Call it on one whole mini-batch.
+
+        The rows of one episode are weighted as one sequence.
+        """
         counts = as_lengths(lengths)
         rows = len(counts)
+        groups = None if group_ids is None else as_codes("group_ids", group_ids, rows)
         weights = row_weights(
             self.config.aggregation,
             counts,
             torch.ones(rows, dtype=torch.bool) if keep is None else as_flags("keep", keep, rows),
-            None if group_ids is None else as_codes("group_ids", group_ids, rows),
+            groups,
             self.config.length_normalizer or self.response_budget,
+            _episodes(episode_ids, groups, rows),
         )
         return weights.to(lengths.device) if isinstance(lengths, Tensor) else weights
 
@@ -270,6 +290,14 @@ class Method:
         if part is None:
             raise ConfigError(f"grpo.{kind}={getattr(self.config, kind)} is the host's function; only it can run it.")
         return part
+
+
+def _episodes(episode_ids: Iterable[Hashable] | None, groups: Tensor | None, rows: int) -> Tensor | None:
+    """Numbers the episodes. An id need only be unique within its group."""
+    if episode_ids is None:
+        return None
+    codes = as_codes("episode_ids", episode_ids, rows)
+    return codes if groups is None else (groups * rows + codes).unique(return_inverse=True)[1]
 
 
 def weighted_sum(per_token: Tensor, mask: Tensor, weights: Tensor) -> Tensor:

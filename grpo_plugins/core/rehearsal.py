@@ -35,7 +35,9 @@ def rehearse(method: Method) -> Rehearsal:
 
     def estimate(step: int | None) -> None:
         rewards = [0] + [1] * (rows - 1)
-        found.puts = set(method.estimate(rewards, [0] * rows, [1] * rows, [0] * rows, columns, step=step).columns)
+        turns = defaultdict(lambda: [[1]] * rows, reward=[[reward] for reward in rewards])
+        result = method.estimate(rewards, [0] * rows, [1] * rows, [0] * rows, columns, step=step, turns=turns)
+        found.puts = set(result.columns)
 
     def loss(step: int | None) -> None:
         named = {name: ones for part in method.loss_parts for name in part.traits.columns}

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from grpo_plugins.api.groups import Batch, Groups
 from grpo_plugins.api.rows import blocks_by_size
-from grpo_plugins.core.estimation import estimate
+from grpo_plugins.core.estimation import checked, estimate
 from grpo_plugins.core.plugin_state import storable
 from grpo_plugins.errors import ConfigError, DataError, PluginError
 from grpo_plugins.testing.suite import Columns, Fault, Suite, close, expect
@@ -20,6 +20,9 @@ from grpo_plugins.testing.suite import Columns, Fault, Suite, close, expect
 LEVELS = [(0.0, 1.0), (0.0, 0.1, 0.3, 0.7, 1.0), (-1.0, 1.0)]
 EXTREME_LEVELS = [(0.5, 0.50001), (1e7, 1e7 + 1), (-1e9, 0.0, 1e9)]
 BUDGET = 32768
+REWARD_SHARES = ((1.0,), (0.25, 0.75), (0.5, 0.0, 0.5))
+"""How an episode of one, two or three turns earns its reward."""
+MOST_TURNS = len(REWARD_SHARES)
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,31 @@ class Row:
     length: int
 
 
-def _results(values: Tensor, batch: Batch) -> Tensor:
-    """`[2 + columns, rows]`: the values; 1 for a muted row and 2 for a dropped one; and each column that was put."""
-    values = values.masked_fill(batch.dropped, 0.0)
-    return torch.stack([values, batch.muted + 2.0 * batch.dropped, *batch.put.values()])
+class ExampleTurns(Mapping[str, list]):
+    """Episodes of uneven numbers of turns, which follow from each row's length. Any name has values."""
+
+    def __init__(self, rows: list[Row], examples: Mapping[str, Sequence[Any]]) -> None:
+        self._rows, self._examples = rows, examples
+
+    def __getitem__(self, name: str) -> list:
+        shares = [REWARD_SHARES[row.length % MOST_TURNS] for row in self._rows]
+        if name == "reward":
+            return [[row.reward * share for share in each] for row, each in zip(self._rows, shares, strict=True)]
+        values = self._examples.get(name, (1, 2, 3))
+        return [[values[turn * len(each) % len(values)] for turn in range(len(each))] for each in shares]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["reward"])
+
+    def __len__(self) -> int:
+        return 1
+
+
+def _results(per_turn: Tensor, batch: Batch) -> Tensor:
+    """Each column is a row's: its mean value; 1 if muted and 2 if dropped; what was put; and each turn's value."""
+    per_turn = torch.where(batch.turns.row_mask & ~batch.dropped[:, None], per_turn, 0.0)
+    means, turns = per_turn.sum(1) / batch.turns.counts, per_turn.T if batch.turns.were_read else ()
+    return torch.stack([means, batch.muted + 2.0 * batch.dropped, *batch.put.values(), *turns])
 
 
 def _by_reward(rows: list[Row], results: Tensor) -> Tensor:
@@ -92,10 +116,11 @@ class ShaperChecks(Suite):
         for levels in self.domain:
             rows = self.mixed(levels)
             batch = self.batch(rows)
-            alone = torch.zeros_like(batch.rewards)
+            alone = torch.zeros(batch.turns.mask.shape, dtype=torch.float64)
             for block in blocks_by_size(torch.tensor([row.group for row in rows]), torch.arange(len(rows))):
                 for group in block.split(1):
-                    alone[group] = self.watched(Groups(batch, batch.rewards, group)).double()
+                    given = Groups(batch, batch.rewards, group)
+                    alone[group] = checked(self.part, self.watched(given), given, group).view(*group.shape, -1)
             expect(
                 close(_results(alone, batch), self.apply(rows)),
                 "a group's result depends on which others have its size. Reduce with (dim=1, keepdim=True), and "
@@ -169,11 +194,15 @@ class ShaperChecks(Suite):
             examples = sorted(self.examples[name])
             ranks = (rewards - rewards.min()) / (rewards.max() - rewards.min()) * (len(examples) - 1)
             self._columns.content[name] = [examples[rank] for rank in ranks.nan_to_num().round().long().tolist()]
-        return Batch(rewards, lengths > 0, lengths, lengths == BUDGET, self._columns, BUDGET)
+        turns = ExampleTurns(rows, self.examples)
+        return Batch(rewards, lengths > 0, lengths, lengths == BUDGET, self._columns, BUDGET, None, turns)
 
-    def apply(self, rows: list[Row]) -> Tensor:
+    def apply(self, rows: list[Row], more_padding: int = 0) -> Tensor:
         batch = self.batch(rows)
-        return _results(estimate([self.watched], batch, torch.tensor([row.group for row in rows])).values, batch)
+        batch.turns.width += more_padding
+        found = estimate([self.watched], batch, torch.tensor([row.group for row in rows]))
+        self.reads_turns = batch.turns.were_read
+        return _results(found.values[:, None] if found.turn_values is None else found.turn_values, batch)
 
     def inputs(self, *arguments: Any) -> dict[str, Any]:
         names = ("rewards", "tied", "mean", "centered", "sample_std", "population_std")
@@ -181,7 +210,7 @@ class ShaperChecks(Suite):
 
 
 class EstimatorChecks(ShaperChecks):
-    CHECKS = (*ShaperChecks.CHECKS, "direction", "learns_from_ties", "min_group_size")
+    CHECKS = (*ShaperChecks.CHECKS, "direction", "learns_from_ties", "min_group_size", "padding")
 
     def direction(self) -> None:
         rows = self.even(self.domain[0])
@@ -202,12 +231,21 @@ class EstimatorChecks(ShaperChecks):
             return
         for levels in self.domain:
             tied, alone = self.apply(self.tied(levels))[0], self.apply(self.mixed(levels, small=(1, 1)))[0][:2]
+            if self.reads_turns:  # episodes with equal rewards may still differ turn by turn
+                return
             for what, advantages in (("tied group", tied), ("group of one", alone)):
                 expect(
                     not advantages.any(),
                     f"a {what} got the advantage {advantages[advantages.abs().argmax()]:g}. Return exactly 0 there, "
                     "as groups.centered does, or add @declare(learns_from_ties=True).",
                 )
+
+    def padding(self) -> None:
+        rows = self.mixed(self.domain[0])
+        expect(
+            close(self.apply(rows, more_padding=2), self.apply(rows)),
+            "its results depend on how far the turns are padded. Count and pick turns with groups.turn_mask.",
+        )
 
     def min_group_size(self) -> None:
         least, (low, *_, high) = self.traits.min_group_size, self.domain[0]

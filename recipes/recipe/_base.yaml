@@ -28,6 +28,8 @@ grpo:
       lambda_neg: 2.0
     pass_at_k: {k: 4}
     decoupled: {rewards: [], weights: null, eps: 1.0e-6}
+    gigpo: {gamma: 0.95, weight: 1.0, std: sample, eps: 1.0e-6}
+    turn_return: {gamma: 1.0}
     ppo: {clip_low: 0.2, clip_high: 0.2, dual_clip: null}
     abc: {eps1: 0.2, eps2: 0.2, eps3: 0.2, eps4: 0.2}
     high_entropy: {share: 0.2, clip_low: 0.2, clip_high: 0.2, dual_clip: null}

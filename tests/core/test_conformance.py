@@ -134,6 +134,7 @@ WRONG = [
     ("estimator", "extremes", "too much for float32", lambda g: g.centered**5, {}),
     ("estimator", "row_order", "equal rows equal", lambda g: g.rewards.argsort(1).argsort(1) - (g.size - 1) / 2, {}),
     ("estimator", "other_groups", "batch_rewards", lambda g: g.centered / (g.rewards.std(correction=0) + 1), {}),
+    ("estimator", "padding", "turn_mask", lambda g: g.centered + g.turns("reward").mean(2), {}),
     ("estimator", "direction", "Check the sign", lambda g: -g.centered, {}),
     ("estimator", "direction", "Check the sign", lambda g: 0 * g.centered, {}),
     ("estimator", "learns_from_ties", "a tied group got", lambda g: g.rewards - 0.5, {}),

@@ -46,6 +46,10 @@ def test_the_python_examples_run():
     assert "no_starvation" in check_plugin("sampler", names["probe_first"])
 
 
+def test_the_estimator_for_turns_passes_the_checks():
+    assert "padding" in check_plugin("estimator", defined_by(*blocks(PAGES["estimator"], "python"))["turn_gap"])
+
+
 def test_the_recipe_examples_load(tmp_path):
     for page, eps1 in ((RECIPES, 0.28), (PLUGINS, 0.2)):
         (tmp_path / "mine.yaml").write_text(blocks(page, "yaml")[0])

@@ -17,6 +17,8 @@ def verl_only_problems(method: Method, host: str) -> Iterator[str]:
         yield f"The sampler {name} chooses prompts, which {host} cannot. Take it out of grpo.samplers."
     for name in method.parts.declaring("own_temperature"):
         yield f"{name} cannot have own_temperature on {host}, which scores all rows at one temperature."
+    for name in method.turn_readers:
+        yield f"{name} reads an episode's turns, and a response is one turn on {host}. Use verl."
     if method.config.trainer != "sync":
         yield f"grpo.trainer={method.config.trainer} is one of verl's modes. On {host}, use sync."
 

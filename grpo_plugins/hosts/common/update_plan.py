@@ -47,16 +47,16 @@ def plan_update(
 ) -> UpdatePlan:
     """Deal whole groups, in order of appearance and as evenly as possible, into `updates` mini-batches.
 
-    A row is dead if its advantage is 0, unless it is among the `live` ones.
+    A row is dead if the advantage of all its turns is 0, unless it is among the `live` ones.
     """
-    groups, scored = estimate.groups, estimate.scored
+    groups, scored, episodes = estimate.groups, estimate.scored, estimate.turns.episodes
     trained = as_lengths(lengths, len(groups)) * (scored & ~estimate.muted)
     mini_batch_of_row = groups * updates // (int(groups.max()) + 1)
     sizes = mini_batch_of_row.bincount(minlength=updates).tolist()
-    has_signal = estimate.values != 0 if live is None else live | (estimate.values != 0)
+    has_signal = estimate.has_signal if live is None else live | estimate.has_signal
     weights, mini_batches = torch.zeros_like(trained), []
     for members in mini_batch_of_row.argsort(stable=True).split(sizes):
-        weights[members] = method.weights(trained[members], groups[members], scored[members])
+        weights[members] = method.weights(trained[members], groups[members], scored[members], episodes[members])
         run = weights[members] > 0
         if drop_dead_rows:
             run &= has_signal[members]

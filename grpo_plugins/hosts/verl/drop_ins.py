@@ -91,6 +91,7 @@ def _method(kind: str, name: str, **options: Any) -> Method:
     }
     needs = [f"the column {column!r}" for column in _part(method, kind).traits.columns]
     needs += [what for trait, what in inputs.items() if method.declares(trait)]
+    needs += ["an episode's turns"] * bool(method.turn_readers)
     if needs:
         raise ConfigError(
             f"{name} needs {' and '.join(needs)}, which verl does not pass to a drop-in name. "
