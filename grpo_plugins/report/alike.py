@@ -60,7 +60,7 @@ def alike_runs(arms: Sequence[Arm], settings: re.Pattern[str]) -> dict[str, list
     """
     known = {arm: _chosen(arm, settings) for arm in arms if arm.settings}
     keys = _telling_keys(list(known.values()))
-    groups = defaultdict(list)
+    groups: dict[str, list[Run]] = defaultdict(list)
     for arm in arms:
         groups[_describe(known[arm], keys) if arm in known else "settings unknown" if keys else ""] += arm.runs
     return groups
