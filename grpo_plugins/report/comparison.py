@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +50,7 @@ def compare(arguments: Sequence[str], baseline: str | None = None, metrics: Sequ
             logged = next((load_run(run.path).series for run in usable if run.series), {})
             raise DataError(f"No run has logged a number as {metric}. {suggest(metric, logged)}")
     arms = pool_runs(usable)
-    notes += validation_notes(arms)
+    notes += validation_notes(arms) + _step_notes(arms)
     chosen = None if baseline is None else _find_arm(baseline, arms)
     return Comparison(arms, chosen, list(dict.fromkeys(metrics)), paths, notes)
 
@@ -77,6 +78,23 @@ def _add_evaluations(names: dict[Run, str | None], files: Mapping[Path, str | No
             if (other := seen.setdefault((run, found.step, source), path)) != path:
                 raise DataError(f"{other} and {path} evaluate the same model on {source}. Name only one of them.")
         run.evaluations.append(found)
+    return notes
+
+
+def _step_notes(arms: Sequence[Arm]) -> list[str]:
+    """Say which arms have no figure because their seeds were evaluated at different steps."""
+    notes = []
+    for arm in arms:
+        steps: dict[str, dict[Run, set[int | None]]] = defaultdict(lambda: defaultdict(set))
+        for run in arm.runs:
+            for evaluation in run.evaluations:
+                for source in evaluation.sources:
+                    steps[source][run].add(evaluation.step)
+        if sources := [source for source, by_run in steps.items() if not set.intersection(*by_run.values())]:
+            notes.append(
+                f"{arm.label} has no result on {', '.join(sources)}: its seeds were evaluated at different steps. "
+                "Train them equally long, or evaluate a checkpoint that they all have."
+            )
     return notes
 
 

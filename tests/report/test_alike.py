@@ -82,3 +82,11 @@ def test_a_judged_evaluation_is_shown_by_its_mean_reward(command, measure):
     assert "| essays (mean reward) |" in out and "| 0.725 [0.600, 0.800]† |" in out
     with open("p.html") as page:
         assert "pass@" not in page.read()
+
+
+def test_seeds_that_were_evaluated_at_different_steps_are_not_averaged(sweep, command):
+    for seed in (1, 2):
+        write_evaluation(f"evals/{seed}", f"sweep/grpo/seed-{seed}", 0.5, step=seed)
+    status, out, err = command("evals", "--table", "latex", "--out", "p.html")
+    assert (status, "50.0" in out) == (0, False)
+    assert "grpo has no result on aime: its seeds were evaluated at different steps" in err
