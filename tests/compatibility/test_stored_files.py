@@ -144,10 +144,8 @@ def test_a_sweep_is_made_longer_and_its_asynchronous_run_trains_on_the_prompts_t
     steps = resumed.steps(folder / "metrics.jsonl")
     assert [step["training/global_step"] for step in steps] == [1, 2, 3, 4, 5]
     assert optimizer_steps(5, folder / "checkpoints") == {sum(step["grpo/optimizer_steps"] for step in steps)}
-    # Only responses from the checkpoint can be stale in the first step after it.
-    assert steps[3]["training/off_policy/trajectory_staleness/max"] >= 1
+    assert "Re-issued 8 in-flight prompts for step 4" in (folder / "verl.log").read_text()
     assert max(step["training/off_policy/trajectory_staleness/mean"] for step in steps) < 1.5
-    assert "grpo: 1 run" in command("report", "sweep", "--out", "report.html")
 
 
 @each_release
@@ -175,4 +173,4 @@ def test_the_run_is_evaluated_as_its_release_evaluated_it(tmp_path):
 @pytest.mark.parametrize("release", ["0.3.0"])
 def test_report_reads_the_evaluation_and_the_sweep():
     assert "| 32.5 [" in command("report", "evaluation", "--table", "markdown", "--out", "evaluation.html")
-    assert "grpo: 1 run" in command("report", "sweep", "--out", "sweep.html")
+    assert "trainer=colocate_async: 1 run" in command("report", "sweep", "--out", "sweep.html")
