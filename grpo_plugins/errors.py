@@ -3,9 +3,6 @@
 import difflib
 from collections.abc import Iterable
 
-NOT_SAVED = "Nothing could be saved"
-"""Opens the note on the error of a run that stopped, and could not save its finished steps."""
-
 
 class GrpoError(Exception):
     """Something that the user can fix; the message says what."""

@@ -16,7 +16,7 @@ from typing import IO, Any
 import psutil
 import typer
 
-from grpo_plugins.errors import NOT_SAVED, GrpoError, RunFailed
+from grpo_plugins.errors import GrpoError, RunFailed
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 MARKER = "GRPO_PLUGINS_RUN_ID"
@@ -60,7 +60,7 @@ def run_to_the_end(
 ) -> None:
     """`progress` is a context manager, whose `refresh` is called while verl runs.
 
-    Once it `has_trained`, the first signal only creates `stop_file`, which asks the run to save before it ends.
+    Once a step has finished, the first signal only creates `stop_file`, which asks the run to save before it ends.
     """
     print(f"Starting verl. Its output goes to {log.name}", flush=True)
     log_start = log.tell()
@@ -69,9 +69,8 @@ def run_to_the_end(
             try:
                 _follow(process, progress)
             except Interrupted:
-                if stop_file and progress.has_trained:
-                    _save_and_end(process, stop_file)
-                    _report_failed_save(Path(log.name), log_start)
+                if stop_file:
+                    _save_and_end(process, stop_file, progress, Path(log.name), log_start)
                 raise
     except Interrupted as stop:
         print(f"Stopped. {if_stopped}")
@@ -87,21 +86,27 @@ def _follow(process: subprocess.Popen, progress: Any) -> None:
         progress.refresh()
 
 
-def _save_and_end(process: subprocess.Popen, stop_file: Path) -> None:
+def _save_and_end(process: subprocess.Popen, stop_file: Path, progress: Any, log: Path, start: int) -> None:
+    from grpo_plugins.hosts.verl.run.signs import NOT_SAVED, UNSAVED_STEP
+
+    if not progress.has_trained and UNSAVED_STEP not in _end_of(log, start):
+        return
     stop_file.touch()
     try:
-        with contextlib.suppress(OSError):  # the signal may be that the terminal has gone
-            print("\nSaving the finished steps. Press Ctrl-C again to stop at once.", flush=True)
+        _tell("\nSaving the finished steps. Press Ctrl-C again to stop at once.")
         process.wait()
     finally:
         stop_file.unlink(missing_ok=True)
-
-
-def _report_failed_save(log: Path, start: int) -> None:
     cause, _ = last_error(log, start, otherwise="")
-    if (found := cause.find(NOT_SAVED)) >= 0:
-        with contextlib.suppress(OSError):
-            print(cause[found:])
+    if NOT_SAVED in cause:
+        _tell(cause[cause.index(NOT_SAVED) :])
+    elif process.returncode < 0:
+        _tell(f"verl was ended by {signal.Signals(-process.returncode).name}, and may not have saved them.")
+
+
+def _tell(line: str) -> None:
+    with contextlib.suppress(OSError):  # the signal may be that the terminal has gone
+        print(line, flush=True)
 
 
 @contextlib.contextmanager
@@ -163,11 +168,15 @@ def failure_cause(log: Path, start: int, status: int) -> tuple[str, bool]:
     return last_error(log, start, otherwise=f"verl exited with status {status}:")
 
 
-def last_error(log: Path, start: int, otherwise: str) -> tuple[str, bool]:
-    """With no exception in the log, its last lines follow `otherwise`."""
+def _end_of(log: Path, start: int) -> str:
     with log.open("rb") as file:
         file.seek(max(start, log.stat().st_size - (1 << 20)))
-        text = re.sub(r"\x1b\[[0-9;]*m", "", file.read().decode(errors="replace"))
+        return re.sub(r"\x1b\[[0-9;]*m", "", file.read().decode(errors="replace"))
+
+
+def last_error(log: Path, start: int, otherwise: str) -> tuple[str, bool]:
+    """With no exception in the log, its last lines follow `otherwise`."""
+    text = _end_of(log, start)
     found = list(EXCEPTION.finditer(text))
     if not found:
         return "\n".join([otherwise, *text.splitlines()[-5:]]), False

@@ -39,7 +39,7 @@ def check_and_train(recipe: str, overrides: list[str], out: Path, to_resume: str
         launch = checked_launch(recipe, overrides, out)
 
     from grpo_plugins.cli.progress import Progress
-    from grpo_plugins.hosts.verl.run.stopping import STOP_FILE
+    from grpo_plugins.hosts.verl.run.signs import STOP_FILE
     from grpo_plugins.sweep.runs import FINISHED
 
     with locked_log(out) as log:

@@ -11,10 +11,10 @@ from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1 import PPOTrainer
 from verl.utils import tensordict_utils as tu
 
-from grpo_plugins.errors import NOT_SAVED
 from grpo_plugins.hosts.verl.rollout.backlog import forget_restored_prompts, tidy_restored_queue
 from grpo_plugins.hosts.verl.run import stopping
 from grpo_plugins.hosts.verl.run.checkpoints import Checkpoints
+from grpo_plugins.hosts.verl.run.signs import NOT_SAVED, UNSAVED_STEP
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ class RecoveringTrainer(PPOTrainer):
     def __init__(self, config: DictConfig, checkpoints: Checkpoints) -> None:
         self._checkpoints, self.state = checkpoints, checkpoints.state
         self._finished_step = checkpoints.saved_step
+        self._finished_batch: KVBatchMeta | None = None
         self._can_save = True
         self._place_in_data: dict[str, Any] | None = None
         self._sent_early = 0
@@ -78,6 +79,8 @@ class RecoveringTrainer(PPOTrainer):
         self._can_save = True
 
     def finish_step(self, batch: KVBatchMeta, metrics: dict) -> None:
+        if self._finished_batch is None and self.config.trainer.save_freq > 0:
+            print(UNSAVED_STEP)  # a long validation may come before the step is logged
         self._finished_step, self._place_in_data = self.global_steps, None
         self.state.metrics, self._finished_batch = metrics, batch
 

@@ -10,8 +10,8 @@ from omegaconf import DictConfig
 from verl.utils.device import get_torch_device
 
 from grpo_plugins.errors import GrpoError
+from grpo_plugins.hosts.verl.run.signs import STOP_FILE
 
-STOP_FILE = "STOP"
 LEARNER_PATIENCE = 20
 ROLLOUT_PATIENCE = 120
 """Seconds that a run which is stopping waits for the learner's ranks, and for the rollout."""
