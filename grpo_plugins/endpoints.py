@@ -20,7 +20,10 @@ class RequestRefused(GrpoError):
 
 class Key:
     def __init__(self, variable: str | None, setting: str) -> None:
-        """`variable` is the user's choice, if any, and `setting` is where they made it."""
+        """Read the key from the environment.
+
+        `variable` is the user's choice, if any, and `setting` is where they made it.
+        """
         self.variable = variable or DEFAULT_KEY_VARIABLE
         self._value = os.environ.get(self.variable, "").strip()
         if variable and not self._value:
@@ -33,12 +36,12 @@ class Key:
         return self._value or "unset"  # The client insists on a key; most local servers take any.
 
     def hidden_in(self, text: str) -> str:
-        """A server may quote the key back."""
+        """Remove the key from a text, since a server may quote it back."""
         return text.replace(self._value, "[key]") if self._value else text
 
 
 def read_reply(completion: Any) -> Reply:
-    """The client does not validate what a server sends, so any part may be missing."""
+    """Return a completion's text. The client does not validate what a server sends, so any part may be missing."""
     if not hasattr(completion, "choices"):
         raise GrpoError("The endpoint's reply is not a chat completion. Check its address: most end in /v1.")
     choice = completion.choices[0] if isinstance(completion.choices, list) and completion.choices else None

@@ -9,7 +9,10 @@ from typing import IO
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[IO[bytes]]:
-    """After an error or a crash at any point, `path` has either its old content or all of the new."""
+    """Open a file that replaces `path`.
+
+    After an error or a crash at any point, `path` has either its old content or all of the new.
+    """
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with draft.open("wb") as file:

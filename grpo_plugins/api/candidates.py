@@ -18,19 +18,19 @@ class Candidates(PromptsRecord):
     """The next prompts of the data, with what happened when each was last drawn."""
 
     wanted: int
-    """How many of them the step still needs."""
+    """How many more prompts the step needs."""
     tries: Tensor
     """`[prompts, VISITS]`: the scored responses of each remembered group, newest first. 0 where there is none."""
     right: Tensor
-    """`[prompts, VISITS]`: how many of those had an `acc` of 1."""
+    """`[prompts, VISITS]`: the responses in `tries` that had an `acc` of 1."""
     waited: Tensor
-    """`[prompts]`: how often each has been passed over since it was last chosen."""
+    """`[prompts]`: how often each prompt has been passed over since it was last chosen."""
     seed: int = 0
     columns: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     earlier_tries: Tensor = field(default_factory=lambda: torch.zeros(()))
     """`[prompts]`: the scored responses of all the groups before those in `tries`."""
     earlier_right: Tensor = field(default_factory=lambda: torch.zeros(()))
-    """`[prompts]`: how many of those had an `acc` of 1."""
+    """`[prompts]`: the responses in `earlier_tries` that had an `acc` of 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

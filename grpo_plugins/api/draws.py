@@ -16,13 +16,13 @@ class Draw:
     """One response to sample. Edit it with `dataclasses.replace`."""
 
     wording: int = 0
-    """0 is the original prompt."""
+    """The number of the wording. 0 is the original prompt."""
     messages: Messages | None = None
     """The prompt to sample from, if it is not the original."""
     temperature: float | None = None
-    """None is the run's temperature."""
+    """The temperature to sample at. None is the run's."""
     seed: int | None = None
-    """None lets the core derive one from the prompt's seed and the draw's number."""
+    """The request's seed. With None, it is derived from the prompt's seed and the draw's number."""
 
 
 @dataclass

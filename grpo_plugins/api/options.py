@@ -46,7 +46,7 @@ def option_values(options: BaseModel) -> dict[str, Any]:
 
 
 def validate(model: type[Model], values: Mapping[str, Any], prefix: str, problems: list[str]) -> Model | None:
-    """The validated values, or None with one line per fault added to `problems`."""
+    """Return the validated values, or else None after adding one line per fault to `problems`."""
     try:
         return model.model_validate(values)
     except ValidationError as error:

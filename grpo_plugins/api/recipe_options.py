@@ -20,7 +20,7 @@ class RecipeOptions:
 
 
 in_force: ContextVar[RecipeOptions | None] = ContextVar("recipe_options", default=None)
-"""Set while a method calls one of its plugins."""
+"""The options of the method that is calling one of its plugins, and None between calls."""
 
 
 def with_recipe_options(function: Function) -> Function:

@@ -10,7 +10,7 @@ class Sample:
     text: str = ""
     """The whole response, with its reasoning."""
     prompt: Sequence[Mapping[str, Any]] = ()
-    """The messages that it answers."""
+    """The messages that the response answers."""
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The data row's columns, and the keys of its `extra_info`."""
     response_ids: Sequence[int] | None = None
@@ -25,7 +25,7 @@ class Sample:
 
 
 def message_text(message: Mapping[str, Any]) -> str:
-    """A message's content is text, or a list of parts among which may be pictures."""
+    """Return a message's text. Its content may also be a list of parts, some of them pictures."""
     content = message.get("content")
     if content is None or isinstance(content, str):
         return content or ""

@@ -16,7 +16,9 @@ EXACT_IN_FLOAT64 = 2**53
 
 
 class Turns:
-    """`lists` has, for each name, one list a row. An episode's turns are those of its rows, in their order.
+    """The turns of a batch.
+
+    `lists` has, for each name, one list a row. An episode's turns are those of its rows, in their order.
 
     Nothing is read from `lists` until a plugin asks. With no lists, each row is one turn.
     """
@@ -49,11 +51,14 @@ class Turns:
 
     @cached_property
     def row_mask(self) -> Tensor:
-        """`[rows, the most turns of a row]`."""
+        """`[rows, the most turns of a row]`: True for a row's turns, and False for the padding after them."""
         return torch.arange(int(self.counts.max())) < self.counts[:, None]
 
     def table(self, name: str) -> Tensor:
-        """Numbers as they are, and keys numbered from 1. A missing value is NaN, and the padding 0."""
+        """Return the turns' values by episode.
+
+        Numbers stay, keys are numbered from 1, a missing value is NaN and the padding 0.
+        """
         if name not in self._tables:
             self._tables[name] = torch.zeros(self.mask.shape, dtype=torch.float64)
             self._tables[name][self._places] = self._values(name)
@@ -126,7 +131,7 @@ def _refuse_repeated_totals(rewards: Tensor, episodes: Tensor) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """The value as one that can be hashed and compared."""
+    """Convert a turn's value to one that can be hashed and compared."""
     if value is None or isinstance(value, str | float | int):
         return value
     if hasattr(value, "tolist"):
@@ -139,7 +144,10 @@ def _plain(value: Any) -> Any:
 
 
 def _is_number(value: Any) -> bool:
-    """A huge integer, such as a hash, is a key: rounding could make two of them equal."""
+    """Whether a value is a number rather than a key.
+
+    A huge integer, such as a hash, is a key: rounding could make two of them equal.
+    """
     if value is None or isinstance(value, float):
         return True
     return abs(int(value)) <= EXACT_IN_FLOAT64 if isinstance(value, Integral) else isinstance(value, Real)

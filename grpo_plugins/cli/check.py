@@ -36,7 +36,7 @@ def check(recipe: Recipe, overrides: Overrides = None) -> None:
 
 
 def checked_launch(recipe: str, overrides: list[str], out: Path, starting: bool = True) -> "Launch":
-    """`starting` adds what the run needs of this very machine."""
+    """Compose and check a run. `starting` also checks what it needs of this machine."""
     from grpo_plugins.core.recipe_files import find_recipe
 
     find_recipe(recipe)  # a misspelled name need not wait for verl's import
@@ -51,7 +51,7 @@ def checked_launch(recipe: str, overrides: list[str], out: Path, starting: bool 
 
 @contextmanager
 def importing_verl() -> Iterator[None]:
-    """Raises GrpoError if verl cannot be used."""
+    """Import verl quietly, or raise GrpoError if it cannot be used."""
     if find_spec("verl") is None or find_spec("transfer_queue") is None:
         raise GrpoError("This command needs verl. Install grpo-plugins with its `verl` extra.")
     policy = os.getenv("VERL_USE_EXTERNAL_PLUGINS", "auto").lower().replace(" ", "")

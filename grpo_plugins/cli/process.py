@@ -58,7 +58,9 @@ def locked_log(out: Path) -> Iterator[IO[bytes]]:
 def run_to_the_end(
     command: Sequence[str], log: IO[bytes], progress: Any, if_stopped: str, stop_file: Path | None = None
 ) -> None:
-    """`progress` is a context manager, whose `refresh` is called while verl runs.
+    """Run verl's command, and raise RunFailed if it fails.
+
+    `progress` is a context manager, whose `refresh` is called while verl runs.
 
     Once a step has finished, the first signal only creates `stop_file`, which asks the run to save before it ends.
     """
@@ -111,7 +113,7 @@ def _tell(line: str) -> None:
 
 @contextlib.contextmanager
 def supervised(command: Sequence[str], log: IO[bytes]) -> Iterator[subprocess.Popen]:
-    """On leaving, by any route, every process that the command started is gone."""
+    """Start the command. When the block is left, by any route, every process that it started is gone."""
     run_id = uuid.uuid4().hex
     environment = {**os.environ, MARKER: run_id, "PYTHONUNBUFFERED": "1", "RAY_COLOR_PREFIX": "0"}
     environment["SPT_NOENV"] = "1"  # Ray's process titles would otherwise overwrite the marker
@@ -138,7 +140,10 @@ def supervised(command: Sequence[str], log: IO[bytes]) -> Iterator[subprocess.Po
 
 
 def _end_marked(run_id: str) -> None:
-    """Ray's processes leave their parent's group and may outlive it, but they inherit its environment."""
+    """Kill the processes that carry this run's id.
+
+    Ray's processes leave their parent's group and may outlive it, but they inherit its environment.
+    """
     marked = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(MARKER) == run_id]
     for process in marked:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -147,7 +152,10 @@ def _end_marked(run_id: str) -> None:
 
 
 def _write_refusal(folder: Path) -> str | None:
-    """Only a real write shows a quota, which the disk's free space does not."""
+    """Return why the folder cannot be written to, if it cannot.
+
+    Only a real write shows a quota, which the disk's free space does not.
+    """
     try:
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(os.urandom(1 << 20))
@@ -175,7 +183,10 @@ def _end_of(log: Path, start: int) -> str:
 
 
 def last_error(log: Path, start: int, otherwise: str) -> tuple[str, bool]:
-    """With no exception in the log, its last lines follow `otherwise`."""
+    """Return the log's last exception, and whether it is ours.
+
+    If there is none, return `otherwise` and the last lines.
+    """
     text = _end_of(log, start)
     found = list(EXCEPTION.finditer(text))
     if not found:

@@ -108,7 +108,10 @@ class Progress:
 
 
 def readable_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """A log that is missing, or that a full disk has spoiled, is no reason to stop a run."""
+    """Yield the records that can be read.
+
+    A log that is missing, or that a full disk has spoiled, is no reason to stop a run.
+    """
     with contextlib.suppress(DataError):
         yield from read_records(path)
 
@@ -118,7 +121,7 @@ def _failed(data: dict[str, Any]) -> int:
 
 
 def _failure_lines(records: list[dict[str, Any]], log: Path) -> list[str]:
-    """Over the whole run, with the steps before a resume."""
+    """The summary's lines on failed samples. They cover the whole run, with the steps before a resume."""
     lines = []
     if failed := sum(map(_failed, records)):
         drawn = int(sum(data.get("grpo/rollouts", 0) for data in records))

@@ -68,7 +68,7 @@ def _queue(slurm: bool, sbatch: str, ray: str | None) -> "Queue | None":
 
 
 def _check(runs: list["Run"], here: bool) -> dict[str, "DictConfig"]:
-    """Each arm's config. It checks one run of each arm, and every run that has a checkpoint to resume from."""
+    """Check one run of each arm and every run that has a checkpoint to resume from. Return each arm's config."""
     configs: dict[str, DictConfig] = {}
     problems: dict[str, str] = {}
     if not here:

@@ -31,7 +31,7 @@ def train(
 
 
 def check_and_train(recipe: str, overrides: list[str], out: Path, to_resume: str | None = None) -> None:
-    """`to_resume` replaces the advice that is printed after an interruption."""
+    """Check a run, then train it. `to_resume` replaces the advice that is printed after an interruption."""
     started = time.monotonic()
     own_data = any("data.train_files=" in override for override in overrides)
     print("Checking the run." + ("" if own_data else " A toy task builds its model on first use."), flush=True)

@@ -23,7 +23,9 @@ def row_weights(
     normalizer: float | None,
     episodes: Tensor | None = None,
 ) -> Tensor:
-    """Rows outside `keep` leave every denominator. A kept row of length 0 still counts in a mean over sequences.
+    """Return each row's weight in the loss.
+
+    Rows outside `keep` leave every denominator. A kept row of length 0 still counts in a mean over sequences.
 
     A sequence is an episode, so that it weighs the same whether it is stored as one row or as several.
     """

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 FOLDERS = ("actor/huggingface", "actor/model/huggingface")
-"""FSDP's and Megatron's. verl also makes them for the config and the tokenizer alone."""
+"""Where FSDP and Megatron put the copy. verl also makes these folders for the config and the tokenizer alone."""
 
 
 def exported_model(checkpoint: Path) -> Path | None:

@@ -37,7 +37,10 @@ def pools_beside_the_learner(config: DictConfig) -> list[GpuPool]:
 
 
 def nodes_left_to_the_learner(config: DictConfig, nodes: int, gpus_per_node: int) -> int:
-    """Of an allocation of this size. It is at least 1, so that the check of the cluster says what is short."""
+    """Return how many of an allocation's nodes the learner gets.
+
+    It is at least 1, so that the check of the cluster says what is short.
+    """
     free = nodes * gpus_per_node - sum(pool.gpus for pool in pools_beside_the_learner(config))
     return max(min(nodes, free // config.trainer.n_gpus_per_node), 1)
 

@@ -162,7 +162,10 @@ def _compose(choice: str, path: Path, search: list[Path]) -> DictConfig:
 
 
 def _refuse_unread_keys(path: Path, config: DictConfig) -> None:
-    """What is inside verl's sections is checked where verl is installed, and the plugins' options by the method."""
+    """Refuse a file's keys that nothing reads.
+
+    What is inside verl's sections is checked where verl is installed, and the plugins' options by the method.
+    """
     recipe: Any = OmegaConf.to_container(config)
     anchors = re.findall(r"^([^\s:]+):\s+&", path.read_text(encoding="utf-8-sig", errors="replace"), re.MULTILINE)
 
@@ -204,7 +207,10 @@ class _CheckedFiles(ConfigRepository):
 
 
 def _refuse_clash(group: str, name: str) -> None:
-    """Of two files with one name, Hydra takes the first and says nothing."""
+    """Refuse a name that several packages define.
+
+    Of two files with one name, Hydra takes the first and says nothing.
+    """
     if len(owners := [owner for owner, _ in definitions(group, name)]) > 1:
         raise PluginError(clash("recipe" if group == "papers" else group, name, owners))
 

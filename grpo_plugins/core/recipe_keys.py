@@ -70,7 +70,7 @@ def _nested(name: str) -> str:
 
 
 def _is_variable(key: str, name: str, interpolations: str) -> bool:
-    """Whether the recipe refers to it, as `${key}` or, relatively, as `${.name}`."""
+    """Whether the recipe refers to this key, as `${key}` or, relatively, as `${.name}`."""
     return bool(re.search(rf"[{{:,]\s*({re.escape(key)}|\.+{re.escape(name)})\b", interpolations))
 
 

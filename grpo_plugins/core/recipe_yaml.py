@@ -41,12 +41,15 @@ def read_yaml(path: Path) -> DictConfig:
 
 
 def _is_parent(entry: object) -> bool:
-    """A name, or one `group: name`."""
+    """Whether an entry of `defaults` is a name, or one `group: name`."""
     return len(entry) == 1 if isinstance(entry, DictConfig) else isinstance(entry, str) and entry != ""
 
 
 def _check_size(root: yaml.Node | None) -> None:
-    """OmegaConf copies an anchor wherever it is used, so a few lines can stand for millions of values."""
+    """Refuse a file that is too large with its anchors written out.
+
+    OmegaConf copies an anchor wherever it is used, so a few lines can stand for millions of values.
+    """
     level, values, work = [root], 0, 0
     for _ in range(MAX_DEPTH):
         below: list[yaml.Node | None] = []

@@ -15,7 +15,7 @@ from grpo_plugins.errors import ConfigError
 MAX_NESTING = 8
 MAX_CHAIN = 20
 MAX_WORK = 5_000
-"""In references followed. A hundred characters of text cost about as much as one."""
+"""The most work that resolving may take, in references followed. A hundred characters of text count as one."""
 _BRACE = re.compile(r"\$\{|[{}]")
 _REFERENCE = re.compile(r"(?<!\\)\$\{\s*(?:oc\.(?:select|deprecated|dict\.\w+):\s*['\"]?)?([\w.\[\]-]+)['\"]?\s*[,}]")
 _IN_A_KEY = re.compile(r"(?<=[{.\[])\$\{([\w.]+)\}")

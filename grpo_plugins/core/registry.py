@@ -52,7 +52,7 @@ class Bound(Generic[T]):
     options: Mapping[str, Any]
     traits: T
     recipe: RecipeOptions | None = field(default=None, compare=False, repr=False)
-    """The options for the plugins that it calls."""
+    """The recipe's options for the other plugins that this one calls."""
 
     def __call__(self, *args: Any) -> Any:
         outer = in_force.set(self.recipe)

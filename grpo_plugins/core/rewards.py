@@ -15,7 +15,7 @@ from grpo_plugins.core.registry import Bound, Plugin, installed
 from grpo_plugins.errors import DataError, PluginError, raise_all
 
 Parts = dict[str, Any]
-"""`score`, which is None for a row that was left unscored, and whatever else the reward reports."""
+"""A reward's result: `score`, which is None for an unscored row, and whatever else the reward reports."""
 _RELEASED_NAMES = {"math_score": "math", "constraint_score": "constraints"}
 
 
@@ -33,7 +33,7 @@ class Reward:
         return sum(parameter.kind is not parameter.KEYWORD_ONLY for parameter in parameters) > 2
 
     def check(self) -> None:
-        """Raises GrpoError if it cannot run on this machine."""
+        """Raise GrpoError if the reward cannot run on this machine."""
         if self.traits.check:
             self.traits.check(self.options)
 
@@ -78,7 +78,7 @@ def plugin_name(name: str) -> str:
 
 
 def bind_reward(name: str, options: Mapping[str, Any] | None = None, key: str = "options") -> Reward:
-    """`key` is where the user wrote the options, for an error to name."""
+    """Look a reward up, and validate its options. `key` is where the user wrote the options, for an error to name."""
     plugin = installed().get("reward", plugin_name(name))
     problems: list[str] = []
     checked = validate(plugin.options, dict(options or {}), key, problems)
@@ -88,7 +88,7 @@ def bind_reward(name: str, options: Mapping[str, Any] | None = None, key: str = 
 
 
 def reward_with_defaults(name: str) -> Reward:
-    """For its traits alone: an option that has no default is None."""
+    """Bind a reward to its defaults, only to read its traits. An option that has no default is None."""
     plugin = installed().get("reward", name)
     fields = plugin.options.model_fields.values()
     return _bound(plugin, {str(field.alias): None if field.is_required() else field.default for field in fields})

@@ -13,11 +13,14 @@ from grpo_plugins.core.registry import Bound
 from grpo_plugins.errors import PluginError
 
 MAX_DRAWS = 4096
-"""Per prompt and rollout. A sampler that asks for more is taken to be one that never ends."""
+"""The most draws for one prompt in a rollout. A sampler that asks for more is taken to be one that never ends."""
 
 
 def next_draws(samplers: Sequence[Bound], prompt: Prompt, count: int | None = None) -> list[Draw]:
-    """One round, from `count` plain draws. By default the first starts from `group_size`, and later ones from none."""
+    """Return a round's draws, made from `count` plain ones.
+
+    By default that is `group_size` in the first round, and then 0.
+    """
     done = len(prompt.results)
     if count is None:
         count = 0 if done else prompt.group_size
@@ -42,7 +45,10 @@ def _sets_temperatures(samplers: Sequence[Bound], sampler: Bound, draws: list[Dr
 
 
 def next_allocation(sampler: Bound, pool: Pool) -> list[int]:
-    """One round. Every round but the last spends some of the budget, so the rounds end."""
+    """Return each prompt's draws for one round.
+
+    Every round but the last spends some of the budget, so the rounds end.
+    """
     counts = sampler(pool)
     if not isinstance(counts, Tensor) or counts.shape != pool.drawn.shape or counts.is_floating_point():
         raise PluginError(f"{sampler.name} must return a tensor with one whole number per prompt.")

@@ -42,7 +42,10 @@ _THOUSANDS_OR_DECIMALS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}(?:\.\d{3}|,(?!000)
 
 
 def reference_answer(value: Any, in_parts: bool = False) -> str:
-    """A list of texts holds the accepted forms of one answer, unless `in_parts` says that all of them are needed."""
+    """Return the ground truth to store for an answer's cell.
+
+    A list of texts holds the accepted forms of one answer, unless `in_parts` says that all of them are needed.
+    """
     value = structured(value)
     if isinstance(value, dict) and list(value) == ["any_of"] and isinstance(value["any_of"], list):
         return stored_reference(list(map(_one_answer, value["any_of"])))
@@ -64,7 +67,7 @@ def reference_answer(value: Any, in_parts: bool = False) -> str:
 
 
 def _differ(answers: list[str]) -> bool:
-    """Whether they are plainly no forms of one answer: values of different variables, or numbers far apart."""
+    """Whether the answers plainly are not forms of one answer: values of different variables, or numbers far apart."""
     variables = {found[1] for found in map(_ASSIGNMENT.match, answers) if found}
     plain = [_PLAIN_NUMBER.fullmatch(_ASSIGNMENT.sub("", answer)) for answer in answers]
     numbers = [float(found[1]) / float(found[2] or 1) for found in plain if found]
@@ -118,7 +121,10 @@ def _unboxed_answer(text: str) -> str:
 
 
 def with_decimal_point(answer: str, decimal_mark: str | None, separator: str | None) -> str:
-    """Spreadsheets separate cells with semicolons where they write 2,5 for 2.5. With tabs, there is no telling."""
+    """Rewrite a decimal comma as a point.
+
+    Spreadsheets separate cells with semicolons where they write 2,5 for 2.5. With tabs, there is no telling.
+    """
     if separator and _ACCOUNTING_NEGATIVE.fullmatch(answer):
         raise DataError(f"the answer {answer} may be how a spreadsheet shows a negative number. Write it plainly.")
     if decimal_mark == "." or (decimal_mark is None and separator not in (";", "\t")):
@@ -138,7 +144,10 @@ def with_decimal_point(answer: str, decimal_mark: str | None, separator: str | N
 
 
 def refuse_cut_row(question: str, answer: str, following: Any, separator: str) -> None:
-    """A row that is one cell short has room for an unquoted separator, which shifts the rest into the wrong columns."""
+    """Refuse a row that an unquoted separator seems to have cut.
+
+    A row that is one cell short has room for an unquoted separator, which shifts the rest into the wrong columns.
+    """
     unfinished = not question.endswith(("?", ".", "!"))
     cut_number = question[-1].isdigit() and re.match(r"\d{3}(?:\W*\s\S.*[.?]$|\?)|000", answer)
     cut_sentence = answer.endswith("?") or (answer.endswith(".") and " " in answer and _PROSE_WORD.search(answer))

@@ -73,7 +73,10 @@ class Endpoint:
         return self.complete(requests)
 
     def _adapt(self, sent: dict[str, Any], cause: str) -> bool:
-        """OpenAI's reasoning models call `max_tokens` by a name that some servers ignore, and take no temperature."""
+        """Change the options that the endpoint refused, and return whether any changed.
+
+        OpenAI's reasoning models call `max_tokens` by a name that some servers ignore, and take no temperature.
+        """
         unsupported = _UNSUPPORTED.search(cause)
         if not unsupported or unsupported[1] not in sent:
             return False
@@ -99,7 +102,7 @@ class LocalModel:
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
-        """Loaded on first use, since a resumed run may have nothing left to ask."""
+        """The tokenizer and the model. They load on first use, since a resumed run may have nothing left to ask."""
         import torch
         from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -40,7 +40,7 @@ def says_nothing(value: Any) -> bool:
 
 
 def as_text(value: Any, what: str) -> str:
-    """Raises DataError unless the value is a number, or text that says something."""
+    """Return a cell as text. Raise DataError unless it is a number, or text that says something."""
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         value = number_text(value)
     if is_empty(value):

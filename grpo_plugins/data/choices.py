@@ -47,7 +47,7 @@ def as_letters(cell: Any) -> str:
 
 
 def without_label(answer: str, letter: str) -> str:
-    """48 for `B. 48`, if the letter is B."""
+    """Remove an option's letter from the start of an answer: `B. 48` becomes 48, if the letter is B."""
     label = _LABEL.match(answer)
     return answer[label.end() :] if label and label[1] == letter else answer
 
@@ -70,7 +70,7 @@ def _labels_and_texts(options: Any) -> tuple[list[str], list[str]]:
 
 
 def _option_text(option: Any) -> str:
-    """Unlike an answer, an option may well be "None"."""
+    """Return an option as text. Unlike an answer, an option may well be "None"."""
     return number_text(option) if type(option) in (int, float) else str(option).strip()
 
 

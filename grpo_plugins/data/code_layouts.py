@@ -34,7 +34,7 @@ def _lines(cell: Any) -> Any:
 
 
 def _with_number_keys(argument: Any) -> Any:
-    """JSON made text of them."""
+    """Restore a mapping's integer keys, which JSON turned into text."""
     if isinstance(argument, dict) and all(str(key).removeprefix("-").isdecimal() for key in argument):
         return {int(key): value for key, value in argument.items()}
     return argument

@@ -20,11 +20,14 @@ from grpo_plugins.errors import GrpoError
 # This many refusals before any reply point at the settings, not at the questions.
 _REFUSALS_OF_EVERYTHING = 20
 _ALWAYS_ALLOWED = 2
-"""Unanswered questions that even the smallest file may have."""
+"""The number of unanswered questions that even the smallest file may have."""
 
 
 class Collection:
-    """Questions are known by their position. Each has one request out at most, so its replies stay in order."""
+    """The replies to all the questions of a file.
+
+    Questions are known by their position. Each has one request out at most, so its replies stay in order.
+    """
 
     def __init__(self, questions: list[Question], settings: RephraseSettings, journal: Journal) -> None:
         self._questions = questions
@@ -108,7 +111,10 @@ class Collection:
             self._only_blanks += 1
 
     def _check_unanswered(self) -> None:
-        """A few such questions are the data's fault. Many mean that the server or a setting has gone wrong."""
+        """Stop if too many questions have no answer.
+
+        A few such questions are the data's fault. Many mean that the server or a setting has gone wrong.
+        """
         unanswered, total = self.refused.count + self._only_blanks, len(self._questions)
         if unanswered <= max(self._settings.max_unanswered * total, _ALWAYS_ALLOWED):
             return

@@ -48,12 +48,15 @@ class Column:
         return found[0] if found else None
 
     def check(self, header: list[str]) -> None:
-        """Called with a table's header, whose repeated names would vanish in a record."""
+        """Refuse a table's header that lacks this column or repeats it. A repeated name would vanish in a record."""
         self.find(header)
 
 
 def names_to_read(columns: Sequence[Column], header: list[str]) -> list[str]:
-    """Only those of `columns`, unless there are none or one is missing: the message for that lists the others."""
+    """Return the header's names that match `columns`.
+
+    If one is missing, return all, so that the error can list them.
+    """
     found = {column: column.matches(header) for column in columns}
     names = list(dict.fromkeys(name for matches in found.values() for name in matches))
     complete = names and all(matches or not column.required for column, matches in found.items())

@@ -28,7 +28,7 @@ class Field(Column):
     """A name, and another column beside which it holds only a part of the value and so does not count."""
 
     def named(self, name: str | None) -> "Field":
-        """The empty name switches an optional field off."""
+        """Return the field under the name that the user gave. The empty name switches an optional field off."""
         if name is None:
             return self
         return Field((name,) if name or self.required else (), self.option, required=bool(name) or self.required)
@@ -64,7 +64,10 @@ class Field(Column):
 
 
 class Row:
-    """`places` is what `Field.locate` gives for each role, which is the same for all rows with these columns."""
+    """One row of the input.
+
+    `places` is what `Field.locate` gives for each role, which is the same for all rows with these columns.
+    """
 
     def __init__(self, values: dict[str, Any], places: dict[str, list[tuple[str, list[str]]]]) -> None:
         self.values = values
@@ -83,7 +86,10 @@ class Row:
         return found
 
     def read(self, role: str, convert: Callable[[Any], Value], option: str) -> Value:
-        """Several columns may hold the value, as `problem` and `question` often do, if they agree."""
+        """Return the row's value for a role.
+
+        Several columns may hold the value, as `problem` and `question` often do, if they agree.
+        """
         cells = self.cells(role)
         first, *others = map(convert, cells.values() or [None])
         if any(other != first for other in others):

@@ -47,7 +47,10 @@ def _open(source: str, columns: Sequence[Column], subset: str | None) -> dict[st
 
 
 def _rows(source: str, splits: dict[str, Any], part: str) -> Iterator[dict[str, Any]]:
-    """`part` is a split's name, perhaps with a slice: `train[:1000]`, `train[-5%:]`."""
+    """Return the rows of one part of a data set.
+
+    `part` is a split's name, perhaps with a slice: `train[:1000]`, `train[-5%:]`.
+    """
     name = part.partition("[")[0]
     if name not in splits:
         raise DataError(f"{source} has no split {name!r}. {suggest(name, splits)} Name it with --split.")

@@ -54,7 +54,10 @@ def other_format_asked(prompt: Any) -> str | None:
 
 
 def without_format_instructions(text: str) -> str:
-    """Raises DataError if a request for another format is so mixed with the problem that it cannot be taken out."""
+    """Return a prompt without its instructions on the answer's format.
+
+    Raises DataError if a request for another format is so mixed with the problem that it cannot be taken out.
+    """
     if not any(map(text.__contains__, _SIGNS)):
         return text
     parts = _SENTENCE_END.split(text)

@@ -70,7 +70,7 @@ class Journal:
 
 @contextmanager
 def open_journal(path: Path, identity: dict[str, Any]) -> Iterator[Journal]:
-    """`identity` is everything that the saved replies depend on."""
+    """Open and lock a journal. `identity` is everything that the saved replies depend on."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b") as file:

@@ -46,7 +46,10 @@ def parse_json(text: str, place: str) -> Any:
 
 
 def json_records(file: TextIO, columns: Sequence[Column], unnamed: str | None, column_lists: bool) -> Iterator[Record]:
-    """The content decides between JSON and JSON Lines: `datasets` and pandas write either under either name."""
+    """Read the rows of a JSON file.
+
+    The content decides between JSON and JSON Lines: `datasets` and pandas write either under either name.
+    """
     lines = [line.strip() for line in islice(filter(str.strip, file), 2)]
     file.seek(0)
     if not lines or (lines[0].startswith("{") and lines[0].endswith("}") and len(lines) > 1):

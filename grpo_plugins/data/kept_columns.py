@@ -16,7 +16,10 @@ _TAKEN = ("index", "question")
 
 
 class KeptColumns:
-    """A column's type is known only once every row is read, so the values wait here until then."""
+    """The columns to carry along.
+
+    A column's type is known only once every row is read, so the values wait here until then.
+    """
 
     def __init__(self, required: Sequence[str], optional: Sequence[str]) -> None:
         self.fields: dict[str, Field] = {}

@@ -23,7 +23,10 @@ _MEDIA = re.compile(r"<(?:image|video|audio)>")
 _PADDING_ZEROS = re.compile(r"^0+(?=\d)|\.0+$")
 _TOKENS_IN_A_LONG_PROBLEM = 20
 _MOST_PROBLEMS_PER_WORD = 32
-"""Bounds the work for one training row. Beyond it, look-alike problems are found only by their whole prompt."""
+"""The most problems filed under one word, which bounds the work for a training row.
+
+Further look-alikes are found only by their whole prompt.
+"""
 
 
 class Problem(NamedTuple):
@@ -33,7 +36,10 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, row: dict[str, Any], source: Any = "", prompt_key: str = "prompt") -> "Problem":
-        """`row` is in verl's format. A prompt with a picture gets no text, since its words do not say which it is."""
+        """Make a problem from a row in verl's format.
+
+        A prompt with a picture gets no text, since its words do not say which it is.
+        """
         prompt, reward = row.get(prompt_key), row.get("reward_model")
         messages = [message for message in prompt if isinstance(message, dict)] if isinstance(prompt, list) else []
         contents = [message.get("content") for message in messages if message.get("role") == "user"]
@@ -56,7 +62,7 @@ def overlap_lines(held_out: Sequence[Problem], training: Iterable[Problem]) -> l
 
 
 def _trained_on(held_out: Sequence[Problem], training: Iterable[Problem]) -> set[int]:
-    """The positions in `held_out`."""
+    """Return the positions in `held_out` of the problems that are also in `training`."""
     whole: dict[str, list[int]] = defaultdict(list)
     for position, problem in enumerate(held_out):
         if problem.text:
@@ -120,7 +126,7 @@ def _tokens(text: str) -> list[str]:
 
 
 def _spelled(tokens: list[str]) -> str:
-    """With a space around every token, so that 12 is not found inside 112."""
+    """Join the tokens with a space around each, so that 12 is not found inside 112."""
     return f" {' '.join(tokens)} "
 
 

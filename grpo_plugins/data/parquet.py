@@ -28,7 +28,7 @@ def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
 
 
 def check_parquet_size(path: Path, file: pq.ParquetFile, columns: list[str]) -> None:
-    """Only `columns` count, since the others are never read."""
+    """Refuse a file past the limits. Only `columns` count, since the others are never read."""
     metadata = file.metadata
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     chunks = (group.column(position) for group in groups for position in range(group.num_columns))
@@ -52,7 +52,7 @@ def check_outputs(paths: Iterable[Path], *, source: Path, force: bool) -> None:
 
 
 def write_tables(tables: Mapping[Path, pa.Table], *, source: Path, force: bool) -> None:
-    """No file is replaced until all are written."""
+    """Write each table to its path. No file is replaced until all are written."""
     try:
         with ExitStack() as files:
             for path, table in tables.items():

@@ -15,7 +15,10 @@ from grpo_plugins.errors import DataError
 
 
 class PluginReader(TaskReader):
-    """The reward's traits say where the reference is, and what to add to the question."""
+    """Reads rows for any installed reward.
+
+    The reward's traits say where the reference is, and what to add to the question.
+    """
 
     def __init__(self, settings: PrepareSettings, reward: Reward) -> None:
         super().__init__(settings)

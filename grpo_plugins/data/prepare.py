@@ -49,7 +49,10 @@ def prepare_dataset(source: str, out: Path, settings: PrepareSettings, *, force:
 
 
 def convert(source: str, settings: PrepareSettings) -> tuple["Conversion", list[pa.RecordBatch]]:
-    """Starts again if a number beside a list of options is unclear, and only one reading suits the whole file."""
+    """Convert a source's rows.
+
+    Start again if a number beside a list of options is unclear, and only one reading suits the whole file.
+    """
     conversion = Conversion(source, settings)
     try:
         return conversion, conversion.batches()
@@ -201,7 +204,7 @@ class Conversion:
 
 
 def _batch(rows: list[tuple[str, Example]], first_index: int) -> pa.RecordBatch:
-    """Built by column: nested Python objects for each row would cost more than reading it."""
+    """Build a batch by column, since nested Python objects for each row would cost more than reading it."""
     sources, examples = zip(*rows, strict=True)
     roles, contents = zip(*(message for example in examples for message in example.messages), strict=True)
     starts = list(accumulate((len(example.messages) for example in examples), initial=0))

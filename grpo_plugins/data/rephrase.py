@@ -54,7 +54,10 @@ def rephrase_dataset(source: Path, out: Path, settings: RephraseSettings, *, for
 
 
 def _identity(questions: list[Question], settings: RephraseSettings) -> dict[str, Any]:
-    """The endpoint's address is left out, since a restarted server often has a new one."""
+    """Return what a journal's replies depend on.
+
+    The endpoint's address is left out, since a restarted server often has a new one.
+    """
     digest = hashlib.sha256()
     for question in questions:
         digest.update(json.dumps(question).encode())

@@ -100,7 +100,7 @@ def _formulas(text: str) -> set[str]:
 
 
 def _answer_mentions(text: str, answer: str) -> int:
-    """A count, since a question may rightly hold its own answer: "Which is larger, 3 or 5?"."""
+    """Count how often a text mentions the answer. A question may rightly hold its own: "Which is larger, 3 or 5?"."""
     marks = len(_ANSWER_MARK.findall(text))
     if number := _NUMBER.fullmatch(answer := plain_text(answer).strip()):
         return marks + _numbers(text)[_number_value(number)]

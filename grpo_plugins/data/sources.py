@@ -20,7 +20,7 @@ _TABLES = (".csv", ".tsv")
 _TEXT = (".jsonl", ".ndjson", ".json", *_TABLES)
 _COMPRESSED = (".gz", ".bz2", ".xz")
 _MOST_BYTES_IN_ANY_ENCODING = 32 * 2**20
-"""A larger file is streamed, and must be UTF-8."""
+"""The size up to which a file's encoding is detected. A larger file is streamed, and must be UTF-8."""
 _CHUNK_BYTES = 2**20
 _LIST_OF_OBJECTS = re.compile(rb'(?:\xef\xbb\xbf)?\s*\[\s*(\{\s*"[^"]*")')
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -52,7 +52,9 @@ def read_file(
     unnamed: str | None = None,
     column_lists: bool = False,
 ) -> Iterator[Record]:
-    """`columns` tells a row or a header from what surrounds it, and with `narrow` the others may be left unread.
+    """Yield a file's rows.
+
+    `columns` tells a row or a header from what surrounds it, and with `narrow` the others may be left unread.
 
     A bare list of numbers is read as one column called `unnamed`, if that is given. With `column_lists`, a JSON
     object that holds only lists is a table with a list for each column; without, it is one row.

@@ -11,7 +11,10 @@ from grpo_plugins.errors import DataError
 
 
 class QuestionSplit:
-    """Questions are ranked by a seeded hash, so the split does not depend on the order of the rows."""
+    """Divides the rows between training and validation.
+
+    Questions are ranked by a seeded hash, so the split does not depend on the order of the rows.
+    """
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
@@ -19,7 +22,10 @@ class QuestionSplit:
         self._first: dict[int, tuple[str, int]] = {}
 
     def add(self, question: str, ground_truth: str, place: str) -> tuple[str, bool] | None:
-        """For a repeated question: where it first stood, and whether the ground truth there is the same."""
+        """Note a row.
+
+        If its question is a repeat, return where it first stood, and whether the ground truth is the same.
+        """
         plain = " ".join(plain_text(question).casefold().split())
         key = int.from_bytes(hashlib.blake2b(f"{self._seed} {plain}".encode(), digest_size=8).digest())
         self._hashes.append(key)

@@ -37,7 +37,7 @@ _ANSWER = Field(
     in_verl=VERL_TRUTH,
 )
 USUAL_NAMES = (*_QUESTION.names, *_QUESTION.last_resort, *_ANSWER.names, *_ANSWER.last_resort, "kwargs")
-"""They tell a file's header from what surrounds it, before its task is known."""
+"""The column names that tell a file's header from what surrounds it, before its task is known."""
 _LETTER = Field(("choice_answer",), None, ("label", "answerkey", "correct"), required=False)
 _CONTEXT = Field(("context", "body", "passage", "story", "table"), "--context-column", required=False)
 _OPTIONS = Field(("options", "choices", "answer_choices"), "--options-column", required=False)
@@ -51,18 +51,18 @@ _TRUTH_ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=st
 class Example(NamedTuple):
     messages: list[Message]
     problem: str
-    """What makes two rows the same question."""
+    """The text by which two rows count as the same question."""
     rewordable: str
     """The part of the last message that `rephrase` may reword, which may be empty."""
     ground_truth: str
 
 
 class TaskReader:
-    """`fields` are the task's columns, by role."""
+    """Turns a row into an `Example`. `fields` are the task's columns, by role."""
 
     columns: tuple[str, ...] = ()
     optional_columns: tuple[str, ...] = ()
-    """These and `columns` are carried along, since the reward reads them."""
+    """The columns that the reward reads if the data has them. They are carried along, as `columns` are."""
 
     def __init__(self, settings: PrepareSettings) -> None:
         self._settings = settings
@@ -78,7 +78,7 @@ class TaskReader:
         return [f"{kind}, such as {example}" for kind, example in self._changes.items()]
 
     def _messages(self, cell: Any) -> list[Message]:
-        """A message that held only an instruction is left out."""
+        """Return the prompt's messages, cleaned. A message that held only an instruction is left out."""
         *earlier, last = (Message(role, self._cleaned(content)) for role, content in read_messages(cell))
         if not last.content or _TOTAL.fullmatch(last.content):
             raise DataError(f"there is no question in {cell!r:.60}.")
@@ -244,7 +244,7 @@ def _list_of(kind: Any, value: Any, column: str) -> list[Any]:
 
 
 def _question_in(content: str, row: Row) -> str:
-    """The longest stretch outside the constraint sentences; empty unless they can all be found."""
+    """Return the prompt's longest stretch outside the constraint sentences, or nothing unless they can all be found."""
     sentences = row.read("sentences", structured, "Rename one")
     if not sentences:
         prepared = row.read("prepared question", structured, "Rename one")

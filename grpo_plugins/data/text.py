@@ -7,12 +7,12 @@ _TYPOGRAPHY = str.maketrans("\u2212\u2044\u2018\u2019\u201c\u201d", "-/''\"\"")
 
 
 def plain_text(text: str) -> str:
-    """For comparing only: the text without a word processor's quotes, spaces and signs."""
+    """Return the text without a word processor's quotes, spaces and signs. Use it only for comparing."""
     return text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
 
 
 def longest_first(texts: Iterable[str]) -> list[str]:
-    """Stripped, and ordered so that a text is cut out before any that it contains."""
+    """Strip the texts, and order them so that each is cut out before any that it contains."""
     return sorted(filter(None, map(str.strip, texts)), key=len, reverse=True)
 
 

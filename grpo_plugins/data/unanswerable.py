@@ -24,7 +24,7 @@ _CUT_OFF = re.compile(
 
 
 def refuse_picture(question: str, cells: dict[str, Any]) -> None:
-    """`cells` are the row's picture columns."""
+    """Refuse a question that needs a picture. `cells` are the row's picture columns."""
     places = [f"in the column {column!r}" for column, cell in cells.items() if _is_picture(cell)]
     if any(map(question.lower().__contains__, _SIGNS)) and (found := _PICTURE.search(question)):
         places.append(f"at {question[found.start() : found.start() + 40]!r}")

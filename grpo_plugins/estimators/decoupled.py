@@ -38,7 +38,7 @@ def decoupled(
 
 
 def _z_scores(values: Tensor, eps: float) -> Tensor:
-    """Within each row of `values`, over those that are not NaN. The others get 0, and so does a tie."""
+    """Z-score each row of `values` over its numbers. A NaN gets 0, and so does a tie."""
     known = ~values.isnan()
     centered = torch.where(known, values - values.nanmean(1, keepdim=True), 0.0)
     tied = centered.amax(1, keepdim=True) - centered.amin(1, keepdim=True) < TIE_SPREAD

@@ -37,7 +37,7 @@ def gigpo(
 
 
 def _scores(values: Tensor, peers: Tensor, std: str, eps: float) -> Tensor:
-    """Each value against those that have its number in `peers`. A tie gives exactly 0."""
+    """Centre each value among those with its number in `peers`, and scale it as `std` says. A tie gives exactly 0."""
 
     def over_peers(numbers: Tensor, reduction: str) -> Tensor:
         return torch.zeros_like(numbers).scatter_reduce(0, peers, numbers, reduction, include_self=False)[peers]

@@ -23,7 +23,10 @@ from grpo_plugins.data.unanswerable import reference_flaw
 from grpo_plugins.errors import ConfigError, DataError
 
 SOURCE_COLUMN = "eval_source"
-"""A row's name in the results. `data_source` stays as it is, since reward functions choose their rule by it."""
+"""The column that names a row's source in the results.
+
+`data_source` stays as it is, since reward functions choose their rule by it.
+"""
 _HEADER = [Column((name,), required=False) for name in USUAL_NAMES]
 _SPLIT_NAMES = ("test", "train", "val", "validation", "dev", "data")
 _OUR_COLUMNS = ("data_source", "prompt", "reward_model", "images", "videos", "audios", "agent_name")
@@ -36,7 +39,7 @@ Rows = list[dict[str, Any]]
 
 
 def task_of(path: Path) -> Task:
-    """By the file's first row."""
+    """Return a file's task, judged by its first row."""
     return _task_of_row(_first_row(path))
 
 
@@ -73,7 +76,7 @@ def read_problems(files: Sequence[Path], task: Task | None) -> tuple[pa.Table, l
 
 
 def _short_name(path: Path) -> str:
-    """aime24 for aime24.jsonl.gz, and also for aime24/test-00000-of-00001.parquet."""
+    """Return a benchmark's name: aime24 for aime24.jsonl.gz, and also for aime24/test-00000-of-00001.parquet."""
     path = path.absolute()
     if path.suffix.lower() in (".gz", ".bz2", ".xz"):
         path = path.with_suffix("")
@@ -84,7 +87,10 @@ def _short_name(path: Path) -> str:
 
 
 def _read(path: Path, task: Task | None, notes: list[str]) -> Rows:
-    """A file in verl's format keeps its prompts, as in training, unless our reward could not score the responses."""
+    """Return a file's problems.
+
+    A file in verl's format keeps its prompts, as in training, unless our reward could not score the responses.
+    """
     first = _first_row(path)
     held = _task_of_row(first)
     if task and held != task:
@@ -121,7 +127,7 @@ def _suits(row: dict[str, Any], task: Task) -> bool:
 
 
 def _prepared(path: Path, held: Task, task: Task | None, notes: list[str]) -> Rows:
-    """`held` is the kind of data in the file, and `task` the reward's."""
+    """Read a file as `prepare` would. `held` is the kind of data in the file, and `task` the reward's."""
     settings = PrepareSettings(task=held, skip_bad_rows=True, keep_repeats=True)
     if task is None and settings.task == Task.math:
         settings = replace(settings, instruction="")
@@ -147,7 +153,10 @@ def _answerable(rows: Rows, path: Path, notes: list[str]) -> Rows:
 
 
 def _refuse_if_most(unusable: Tally, usable: int) -> None:
-    """Published benchmarks have a few bad rows. If most are bad, the file is not being read as it was meant."""
+    """Refuse a file in which most rows are unusable.
+
+    Published benchmarks have a few bad rows. If most are bad, the file is not being read as it was meant.
+    """
     if unusable.count > usable:
         raise DataError("\n".join(["Most rows cannot be used.", *unusable.lines()]))
 
@@ -168,7 +177,10 @@ def _without(values: dict[str, Any], names: re.Pattern[str]) -> dict[str, Any]:
 
 
 def _distinct(rows: Rows, path: Path, task: Task | None, notes: list[str]) -> Rows:
-    """Some benchmark files repeat each problem to get several samples. Counted apart, they would narrow an interval."""
+    """Keep one row for each problem.
+
+    Some benchmark files repeat each problem to get several samples. Counted apart, they would narrow an interval.
+    """
     by_identity: dict[str, dict[str, Any]] = {}
     for row in rows:
         by_identity.setdefault(_identity(row, task), row)

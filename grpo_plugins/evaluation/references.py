@@ -15,7 +15,7 @@ _NO_ANSWER = re.compile(r"\b(assert|def|return|import)\s|\{\s*[\"']\w+[\"']\s*:|
 
 
 def require_math(problems: pa.Table, tasks: Collection[str]) -> None:
-    """A source is of another kind if most of its rows are. `tasks` are the names that --task takes."""
+    """Refuse a source in which most rows do not look like math. `tasks` are the names that --task takes."""
     sizes, signs = Counter[str](), dict[str, list[str]]()
     for row in problems.to_pylist():
         sizes[row[SOURCE_COLUMN]] += 1

@@ -34,7 +34,7 @@ class Problem:
 
 
 def read_generations(path: Path) -> dict[str, Problem]:
-    """By each problem's uid. A sample that failed is a wrong one, as in verl's validation."""
+    """Return each problem's sums, by its uid. A sample that failed counts as wrong, as in verl's validation."""
     problems: dict[str, Problem] = defaultdict(Problem)
     with path.open("rb") as file:
         for line in map(orjson.loads, file):
@@ -94,7 +94,10 @@ def interval(values: np.ndarray) -> list[float]:
 
 
 def _reward_interval(rewards: np.ndarray) -> dict[str, list[float]]:
-    """Rewards outside [0, 1] have no known bounds, so they get Student's interval. One problem gives none."""
+    """Return the interval for the mean reward.
+
+    Rewards outside [0, 1] have no known bounds, so they get Student's interval. One problem gives none.
+    """
     if ((rewards >= 0) & (rewards <= 1)).all():
         return {MEAN_REWARD: interval(rewards)}
     found = mean_interval(rewards)

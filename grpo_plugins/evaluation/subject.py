@@ -30,7 +30,7 @@ class Subject:
 
     @property
     def folders(self) -> list[Path]:
-        """Those that must stay as they are."""
+        """The folders that `eval` must not change."""
         return [path for path in (self.run, self.shards, Path(self.model)) if path and path.is_dir()]
 
     def validation_files(self) -> tuple[Path, ...]:

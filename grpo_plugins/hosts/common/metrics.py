@@ -37,7 +37,10 @@ def token_sums(tokens: Tokens) -> dict[str, Tensor]:
 
 
 def token_means(sums: Mapping[str, float], all_tokens: int, run_tokens: int) -> dict[str, float]:
-    """A skipped row belongs in a mean only if its value is known to be 0. Other means are over the rows that ran."""
+    """Turn an update's sums into means over tokens.
+
+    A skipped row belongs in a mean only if its value is known to be 0. Other means are over the rows that ran.
+    """
     means = {
         name.removeprefix(prefix): total / count
         for prefix, count in ((OVER_ALL_TOKENS, all_tokens), (OVER_RUN_TOKENS, run_tokens))

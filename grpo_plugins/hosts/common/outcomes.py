@@ -16,14 +16,14 @@ UNSCORED = "the reward was None or NaN"
 
 
 def column_of(rows: Sequence[Any], name: str) -> list[Any] | None:
-    """None if no row has it."""
+    """Return each row's value of a column, or None if no row has it."""
     if any(isinstance(row, Mapping) and name in row for row in rows):
         return [row.get(name) if isinstance(row, Mapping) else None for row in rows]
     return None
 
 
 def as_messages(prompt: Any) -> Messages:
-    """TRL and OpenRLHF also take plain text as a prompt."""
+    """Return a prompt as messages, since TRL and OpenRLHF also take plain text."""
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
@@ -34,7 +34,9 @@ def prompt_columns(row: Row) -> Row:
 
 
 class Columns(Mapping[str, Sequence[Any]]):
-    """A column comes from the reward function's results, else from the data set, else from its `extra_info`.
+    """The columns of a rollout's rows.
+
+    A column comes from the reward function's results, else from the data set, else from its `extra_info`.
 
     `data` is each response's data row, or a function that fetches one of their columns.
     """
@@ -71,7 +73,7 @@ class Columns(Mapping[str, Sequence[Any]]):
 
 
 def accuracy(reported: float | None, reward: Any) -> Any:
-    """A row's `acc` is its reward, unless the reward function reported one for that row."""
+    """Return a row's `acc`: the one that the reward function reported, or else its reward."""
     return reward if reported is None else reported
 
 

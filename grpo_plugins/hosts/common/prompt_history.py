@@ -12,20 +12,20 @@ from torch import Tensor
 
 
 def content_key(content: Any) -> int:
-    """The same for equal content in any process, file or row."""
+    """Return a 64-bit key that is the same for equal content in any process, file or row."""
     text = json.dumps(content, sort_keys=True, default=_digest)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
 def _digest(media: Any) -> Any:
-    """Images and arrays count by their values."""
+    """Return a digest of an image's or an array's values."""
     array = np.asarray(media)
     return str(array.tolist()) if array.dtype == object else hashlib.blake2b(array.tobytes()).hexdigest()
 
 
 class PromptHistory:
     def __init__(self, width: int, keys: np.ndarray | None = None, values: np.ndarray | None = None) -> None:
-        """`keys` and `values` are what `entries` gave. Those saved at a smaller width get zeros at the end."""
+        """Start empty, or from what `entries` gave. Values saved at a smaller width get zeros at the end."""
         self._width = width
         if values is not None:
             values = np.pad(values, [(0, 0), (0, width - values.shape[1])])
@@ -40,7 +40,10 @@ class PromptHistory:
         self._this_step.update(zip(keys, values.tolist(), strict=True))
 
     def finish_step(self) -> None:
-        """Only now do the writes reach `entries`, so a checkpoint holds nothing of a step that failed."""
+        """Make this step's writes visible to `entries`.
+
+        Until then a checkpoint holds none, so a failed step leaves no trace.
+        """
         written, self._this_step = self._this_step, {}
         self._known.update(written)
 

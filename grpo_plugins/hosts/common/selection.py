@@ -27,7 +27,10 @@ class PromptChooser:
         self._reports: list[dict[str, float]] = []
 
     def choose(self, count: int, next_row: Callable[[], tuple[int, Row]], most: int, step: int, seed: int) -> list[Row]:
-        """`next_row` gives the data's next prompt with its key. `most` is the size of the data."""
+        """Return `count` prompts to train on.
+
+        `next_row` gives the data's next prompt with its key. `most` is the size of the data.
+        """
         chosen: list[Row] = []
         passed_over: list[tuple[int, Row]] = []
         while (wanted := count - len(chosen)) and (seen := len(chosen) + len(passed_over)) < max(most, count):
@@ -55,7 +58,7 @@ class PromptChooser:
         return set(picked)
 
     def record(self, key: int, accuracies: Sequence[Any]) -> None:
-        """`accuracies` has the `acc` of each scored response to the prompt."""
+        """Remember how a prompt's group went. `accuracies` has the `acc` of each scored response to the prompt."""
         if not accuracies:
             return
         history = self._history.read([key])[0]

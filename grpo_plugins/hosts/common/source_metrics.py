@@ -16,13 +16,13 @@ class GroupTotals(NamedTuple):
     source: str
     failed: int
     values: dict[str, list[float]]
-    """By the name of a metric, what its mean is taken over."""
+    """The numbers that each metric is a mean of, by the metric's name."""
 
 
 def group_totals(
     source: str, failed: int, rewards: Sequence[float], lengths: Sequence[int], reported: Sequence[Mapping[str, Any]]
 ) -> GroupTotals:
-    """Each sequence has an entry for each sample that was scored."""
+    """Return what is kept of a group. Each sequence has an entry for each sample that was scored."""
     values = defaultdict[str, list[float]](list)
     if rewards:
         values.update(reward=list(rewards), length=list(lengths), tied_share=[float(tied_at(rewards) is not None)])

@@ -29,7 +29,7 @@ class UpdatePlan:
     estimate: Estimate
     mini_batches: list[MiniBatch]
     weights: Tensor
-    """`[rows]`, each within its own mini-batch."""
+    """`[rows]`: each row's weight in the loss of its own mini-batch."""
     has_signal: Tensor
     """The rows that are not dead."""
     metrics: dict[str, float] = field(default_factory=dict)
@@ -65,7 +65,9 @@ def plan_update(
 
 
 def with_some_dead_rows(plan: UpdatePlan, drawn: Tensor, share: float) -> UpdatePlan:
-    """Only the `drawn` ones of the dead rows run. Each was drawn with the chance `share`, so it weighs 1 / share more.
+    """Return the plan with only the `drawn` dead rows.
+
+    Each was drawn with the chance `share`, so its weight is divided by that.
 
     The denominators stay those of the whole mini-batch, so the expected gradient does not change.
     """

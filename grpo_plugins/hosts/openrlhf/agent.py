@@ -23,8 +23,11 @@ logger = logging.getLogger("grpo_plugins.openrlhf")
 
 
 class AgentExecutor(AgentExecutorBase):
-    """OpenRLHF asks for each response on its own, but with one label object per group. So the first call samples
-    the whole group, and each call returns one of its rows."""
+    """Samples one response for OpenRLHF.
+
+    OpenRLHF asks for each response on its own, but with one label object per group. So the first call samples the whole
+    group, and each call returns one of its rows.
+    """
 
     def __init__(self) -> None:
         self._groups: dict[int, tuple[asyncio.Task[list[dict]], Iterator[int]]] = {}
@@ -115,7 +118,7 @@ class _GroupSampler:
             row["rollout_log_probs"] = [0.0] * len(original) + row["rollout_log_probs"][start:]
 
     async def _score(self, row: dict) -> tuple[float | None, dict[str, Any]]:
-        """As the stock executor scores, which would hide the cause of a failure."""
+        """Score a row as the stock executor does, but without hiding the cause of a failure."""
         tokens, [(start, _)] = row["observation_tokens"], row["action_ranges"]
         query = Query(self.tokenizer.decode(tokens, skip_special_tokens=False))
         answer = answer_from_tokens(self.tokenizer, tokens[:start], tokens[start:])
@@ -137,6 +140,6 @@ class _GroupSampler:
 
 
 def _number(value: Any) -> float:
-    """A reward function returns a number, or a list or tensor of one."""
+    """Return a reward as a float. A reward function gives a number, or a list or tensor of one."""
     [value] = value if isinstance(value, list) else [value]
     return math.nan if value is None else float(value)

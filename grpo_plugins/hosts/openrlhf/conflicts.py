@@ -46,7 +46,10 @@ REPLACED: dict[str, tuple[Any, str]] = {
 
 
 def conflicts(args: Any, method: Method, typed: Collection[str]) -> list[str]:
-    """`args` is as parsed, before OpenRLHF derives anything. `typed` holds the flags on the command line."""
+    """Return every conflict between the flags and the method.
+
+    `args` is as parsed, before OpenRLHF derives anything. `typed` holds the flags on the command line.
+    """
     return [*unsupported(method), *_overlaps(args, method, typed), *_inputs(args, method), *_sizes(args, method)]
 
 

@@ -53,13 +53,19 @@ class Hooks(AlgorithmHooksBase):
         self._position, self._spare_rows = checkpoint_states["total_consumed_prompts"], math.inf
 
     def prepare_labels(self, labels: list[Request]) -> list[Request]:
-        """A prompt's seeds follow from its position, which counts training prompts alone, as a checkpoint does."""
+        """Number the prompts, since their seeds follow from their positions.
+
+        Only training prompts count, as in a checkpoint.
+        """
         first = self._position
         self._position += sum(label.training for label in labels)
         return [replace(label, position=position) for position, label in enumerate(labels, first)]
 
     def keep_group(self, samples: list[Any]) -> bool:
-        """OpenRLHF's own filter reads the mean, so it would keep a group that ties at 0.5, and it never gives up."""
+        """Whether dynamic sampling keeps a group.
+
+        OpenRLHF's own filter reads the mean, so it would keep a group that ties at 0.5, and it never gives up.
+        """
         dynamic = self._run.method.config.dynamic_sampling
         assert dynamic is not None
         group = [sample.labels[0] for sample in samples]

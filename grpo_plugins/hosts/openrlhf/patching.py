@@ -30,7 +30,7 @@ def installed_package() -> Path:
 
 
 def diffs() -> dict[str, Any]:
-    """By file. OpenRLHF works after each, since the file with the new flag is last."""
+    """Return the patch of each file, in order. OpenRLHF works after each, since the file with the new flag is last."""
     parsed: Any = whatthepatch.parse_patch(DIFF.read_text(encoding="utf-8"))
     return {diff.header.new_path.removeprefix("openrlhf/"): diff for diff in parsed}
 
@@ -43,7 +43,10 @@ def verify(package: Path) -> None:
 
 
 def set_patched(package: Path, patched: bool) -> bool:
-    """Whether anything changed. After a failure nothing has, and after a kill either direction finishes the job."""
+    """Apply or revert the patch, and return whether anything changed.
+
+    After a failure nothing has, and after a kill either direction finishes the job.
+    """
     names = [name for name, state in _which_are_patched(package).items() if state != patched]
     done = []
     try:
@@ -59,7 +62,7 @@ def set_patched(package: Path, patched: bool) -> bool:
 
 
 def _which_are_patched(package: Path) -> dict[str, bool]:
-    """Each file must have one of the two git blob ids that the diff names."""
+    """Return whether each file is patched. Each must have one of the two git blob ids that the diff names."""
     states, edited = {}, []
     for name, diff in diffs().items():
         blob_id = _blob_id(package / name)

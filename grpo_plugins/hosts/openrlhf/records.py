@@ -47,7 +47,7 @@ class Request:
     columns: Mapping[str, Any]
     training: bool
     position: int = 0
-    """How many prompts went out before it."""
+    """How many prompts went out before this one."""
 
 
 @dataclass

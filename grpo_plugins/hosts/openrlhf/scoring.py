@@ -49,7 +49,7 @@ def _response_and_row(query: str, prompt: str) -> tuple[str, dict[str, Any]]:
 
 
 def ground_truth(label: Any, needed: bool = True) -> Any:
-    """From the column `reward_model` of a prepared file, or from a column that holds it alone."""
+    """Return the ground truth, from a prepared file's `reward_model` or from a column that holds it alone."""
     truth = label.get("ground_truth") if isinstance(label, Mapping) else label
     if needed and (truth is None or truth == ""):
         raise DataError("There is no ground truth. For a file from `prepare`, pass --data.label_key reward_model.")

@@ -30,7 +30,7 @@ GENERATION_KEYS = {
 
 
 class Conflicts:
-    """`given` holds the trainer's other arguments, by name."""
+    """Compares TRL's settings with the method. `given` holds the trainer's other arguments, by name."""
 
     def __init__(self, method: Method, args: GRPOConfig, given: Mapping[str, Any]) -> None:
         self.method, self.args, self.given = method, args, given

@@ -24,7 +24,10 @@ class DrawDecoder:
 
     @contextmanager
     def attached(self, model: Any) -> Iterator[None]:
-        """TRL passes `generate` no processors, and a caller's would run before top-k and top-p, not after."""
+        """Add this decoder to the model's logits processors.
+
+        TRL passes `generate` no processors, and a caller's would run before top-k and top-p, not after.
+        """
         stock = model._get_logits_processor
         model._get_logits_processor = lambda *args, **kwargs: LogitsProcessorList(
             [self._scale, *stock(*args, **kwargs), self._choose]

@@ -8,7 +8,10 @@ _RATE = re.compile(r"\w*(dropout|jitter_noise|layerdrop)(_p|_prob|_rate)?")
 
 
 def turn_off_dropout(model: nn.Module) -> bool:
-    """Whether there was any. TRL's `disable_dropout` misses rates that are plain attributes, as attention's is."""
+    """Set every dropout rate to 0, and return whether any was on.
+
+    TRL's `disable_dropout` misses rates that are plain attributes, as attention's is.
+    """
     found = False
     for module in model.modules():
         names = ["p"] if isinstance(module, nn.Dropout) else filter(_RATE.fullmatch, list(vars(module)))

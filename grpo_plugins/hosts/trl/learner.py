@@ -22,7 +22,7 @@ from grpo_plugins.hosts.trl.micro_batches import MicroBatch, split_into_steps
 from grpo_plugins.hosts.trl.rollout import Rollout
 
 TRL_NAMES = {"entropy": "entropy", "kl": "kl", "clip_q1": "clip_ratio/high_mean", "clip_q3": "clip_ratio/low_mean"}
-"""What TRL also logs keeps its name as well, so that dashboards go on working."""
+"""TRL's names for the metrics that it also has. Both names are logged, so that dashboards go on working."""
 
 
 @dataclass
@@ -30,17 +30,17 @@ class AccumulationStep:
     """One accumulation step of one process."""
 
     micro_batch: MicroBatch | None
-    """None if no process has a row left for it."""
+    """This process's rows, or None if no process has a row left for this step."""
     mini_batch: MiniBatch
     last: bool
-    """Whether the optimiser steps after it."""
+    """Whether the optimiser steps after this one."""
 
 
 class Learner(GRPOTrainer):
     method: Method
     _rollout_number: int
     _sums: Counter[str]
-    """Over this process's part of the current mini-batch."""
+    """The metrics' sums over this process's part of the current mini-batch."""
 
     @property
     def _dead_rows(self) -> Saving:
@@ -52,7 +52,10 @@ class Learner(GRPOTrainer):
         return Saving("skip rows with zero advantage", reasons)
 
     def _lay_out(self, rollout: Rollout, plan: UpdatePlan, current: int) -> list[AccumulationStep]:
-        """One pass over the rollout. `current` is the mini-batch that runs next, which is 0 except on resuming."""
+        """Lay one pass over the rollout out as accumulation steps.
+
+        `current` is the mini-batch that runs next, which is 0 except on resuming.
+        """
         rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
         accumulation = self.args.gradient_accumulation_steps
         padding = (self._tokenizer.pad_token_id, self.pad_to_multiple_of, self.accelerator.device)
@@ -96,7 +99,10 @@ class Learner(GRPOTrainer):
 
     @contextmanager
     def _reference(self) -> Iterator[Any]:
-        """Under PEFT, TRL keeps no second model: it turns the adapter off, or keeps a copy of it named "ref"."""
+        """Yield the reference model.
+
+        Under PEFT, TRL keeps no second model: it turns the adapter off, or keeps a copy of it named "ref".
+        """
         if self.ref_model is not None:
             yield self.ref_model
             return
