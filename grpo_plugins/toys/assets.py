@@ -1,6 +1,7 @@
 """Builds a toy task's files on first use, in the user's cache folder."""
 
 import hashlib
+import json
 import os
 import re
 import tempfile
@@ -10,12 +11,17 @@ from pathlib import Path
 from grpo_plugins.errors import ConfigError, suggest
 from grpo_plugins.toys.task import Problem
 
-MODULES = {"toy_math": "arithmetic", "toy_constraints": "instructions", "toy_sorting": "sorting"}
-_CACHED = re.compile(r"(?:.*/)?grpo-plugins/(toy_\w+)-[0-9a-f]{12}/(model|train\.parquet|val\.parquet)")
+MODULES = {
+    "toy_math": "arithmetic",
+    "toy_constraints": "instructions",
+    "toy_sorting": "sorting",
+    "toy_agent": "walking",
+}
+_CACHED = re.compile(r"(?:.*/)?grpo-plugins/(toy_\w+)-[0-9a-f]{12}/(model|train\.parquet|val\.parquet|tools\.yaml)")
 
 
 def toy_asset(task: str, asset: str) -> Path:
-    """The path of `train.parquet`, `val.parquet` or `model`."""
+    """The path of `train.parquet`, `val.parquet`, `tools.yaml` or `model`."""
     if task not in MODULES:
         raise ConfigError(f"Unknown toy task {task!r}. {suggest(task, MODULES)}")
     path = _folder(task) / asset
@@ -29,6 +35,8 @@ def toy_asset(task: str, asset: str) -> Path:
             from grpo_plugins.toys.warm_start import build_model
 
             build_model(toy, built)
+        elif asset == "tools.yaml":
+            built.write_text(json.dumps({"tools": toy.tools}))
         else:
             _write_parquet(task, toy.train if asset == "train.parquet" else toy.held_out, built)
         if not path.exists():  # another run may have been quicker

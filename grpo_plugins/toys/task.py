@@ -22,3 +22,5 @@ class ToyTask:
     warm_start_steps: int
     lessons: list[Problem] | None = None
     """What the warm start learns from, if not from `train`."""
+    tools: list[dict] | None = None
+    """The entries of verl's tool file, if the task is an agent's."""

@@ -146,6 +146,10 @@ FIELD_RECIPES = {
     "scale_rl": ["recipe=scale_rl"],
     "deepseek_v32": ["recipe=deepseek_v32", "grpo.kl=weighted_k3"],
 }
+TURNS = {name: ["recipe=gigpo", f"grpo.aggregation={name}"] for name in get_args(Aggregation)} | {
+    "turn_return": ["recipe=turn_return", "grpo.updates_per_rollout=2"],
+    "grpo": [],
+}
 DROP_INS = ["algorithm.adv_estimator=zscore", f"{ACTOR}.policy_loss.loss_mode=ppo"]
 
 
@@ -183,6 +187,23 @@ def as_episodes(rows):
             turns.append(replace(row, prompt=prompt, output=number))
             prompt = [*prompt, *row.response, 2 + number]
     return turns
+
+
+def walks(rows):
+    """Each row as an episode of up to three turns, in both layouts: one row with a tool's tokens, and a row a turn."""
+    whole, split = [], []
+    for row in rows:
+        numbers = range(1 + (row.group + row.draw) % 3)
+        said = [[2 + number, *row.response[: 1 + (row.draw + number) % 3]] for number in numbers]
+        rewards = [0.25 * (row.draw % 2) for _ in numbers[1:]] + [row.reward]
+        extra = {"turn_reward": rewards, "turn_state": [f"room {number * row.draw % 2}" for number in numbers]}
+        episode = replace(row, reward=sum(rewards), extra=extra, mask=None, rollout_log_probs=None)
+        response, mask = [], []
+        for number, turn in enumerate(said):
+            split.append(replace(episode, prompt=row.prompt + response, response=turn, output=number))
+            response, mask = [*response, *turn, 9], [*mask, *[1] * len(turn), 0]
+        whole.append(replace(episode, response=response, mask=mask))
+    return {"whole": whole, "split": split}
 
 
 def start_recording(worker):
@@ -323,6 +344,9 @@ def main(ranks, folder):
         run("episodes/2/ours", [*LIKE_VERL, *few], rows=as_episodes(rows))
         one_mini_batch = f"{ACTOR}.ppo_mini_batch_size={2 * PROMPTS}"  # verl counts rows, not episodes
         run("episodes/2/stock", [*verl, *few, one_mini_batch], stock=True, rows=as_episodes(rows))
+        for (name, flags), (layout, episodes) in product(TURNS.items(), walks(rows).items()):
+            run(f"turns/{name}/{layout}", flags, rows=episodes)
+        run("turns/turn_return/off", [*TURNS["turn_return"], "grpo.skip_dead_work=false"], rows=walks(rows)["split"])
         for name, (ours, theirs) in SAME_METHOD.items():
             run(f"same/{name}/ours", [*ours, "grpo.updates_per_rollout=1", f"{ACTOR}.ppo_epochs=2"])
             run(f"same/{name}/stock", [*verl, *theirs, f"{ACTOR}.ppo_epochs=2"], stock=True)

@@ -164,6 +164,15 @@ def test_rewards_that_the_estimator_would_not_see_stop_the_run(sample):
     assert (seen.scored, [float(fields["rm_scores"].sum()) for fields, _ in seen.rows.values()]) == ([], [1.0] * 4)
 
 
+def test_an_estimator_for_turns_gets_each_outputs_reward(sample):
+    seen = sample(recipe="turn_return", outputs=[{"reward_score": 0.25}, {}, {"reward_score": 0.25}, {}])
+    rows = [fields for key, (fields, _) in sorted(seen.rows.items()) if key.startswith("u_0")]
+    assert [fields["extra_fields"]["turn_reward"] for fields in rows] == [[0.25], [0], [0.25], [0.5]]
+    assert [float(fields["rm_scores"].sum()) for fields in rows] == [1.0] * 4
+    twice = [{"reward_score": 0.25, "extra_fields": {"turn_reward": 1}}, {}]
+    assert "Keep one" in str(sample(recipe="turn_return", outputs=twice).report.fatal)
+
+
 def test_a_sample_that_fails_is_counted_by_its_cause(sample):
     seen = sample(outputs=[{"num_turns": "many"}])
     [(cause, count)] = seen.report.failures.items()

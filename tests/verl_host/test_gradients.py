@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from support import host_case
-from support.gradient_cases import AGAINST_STOCK, FIELD_RECIPES, SAME_METHOD, SKIPPING
+from support.gradient_cases import AGAINST_STOCK, FIELD_RECIPES, SAME_METHOD, SKIPPING, TURNS
 from support.runs import environment
 
 pytestmark = pytest.mark.slow
@@ -50,6 +50,18 @@ def test_skipping_changes_no_gradient(results, ranks, case):
 @pytest.mark.parametrize("case", [*SKIPPING, *EDGES])
 def test_one_and_two_ranks_agree(results, case):
     assert_same_steps(results[1][f"{case}/on"], results[2][f"{case}/on"])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("case", TURNS)
+def test_both_layouts_of_an_episode_give_one_gradient(results, ranks, case):
+    assert_same_steps(*(results[ranks][f"turns/{case}/{layout}"] for layout in ("split", "whole")))
+
+
+def test_skipping_dead_turns_changes_no_gradient(results):
+    on, off = (results[2][f"turns/turn_return/{side}"] for side in ("split", "off"))
+    assert_same_steps(on, off)
+    assert on["rows"] < off["rows"]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from numbers import Real
@@ -40,6 +40,8 @@ class ScoredRows:
     episode_ids: Sequence[Hashable] | None = None
     own_tokens: Tensor | None = None
     """The tokens that the model sampled. Given where they are more than the trained ones, as after rejection."""
+    turns: Mapping[str, Sequence[Any]] | None = None
+    """For each name, one list a row, with a value for each of its turns."""
 
 
 def plan_rollout(
@@ -52,7 +54,9 @@ def plan_rollout(
     columns: Any = rows.columns
     if any("acc" in part.traits.columns for part in method.parts.all()):
         columns = ChainMap({"acc": rows.columns.outcome("acc", rows.rewards.tolist())}, columns)
-    estimate = method.estimate(rows.rewards, rows.group_ids, lengths, rows.truncated, columns, rows.episode_ids, step)
+    estimate = method.estimate(
+        rows.rewards, rows.group_ids, lengths, rows.truncated, columns, rows.episode_ids, step, rows.turns
+    )
     for_loss = loss_columns(method, estimate, columns, rows.lengths, rows.truncated)
     plan = plan_update(
         method, estimate, trained, updates, drop_dead_rows, rows_with_signal(method, for_loss, len(lengths))

@@ -137,6 +137,8 @@ def _task_for(config: DictConfig) -> str | None:
             "A cluster machine needs data: add +task=math or +task=constraints, and data.train_files=FILE. "
             "To try a toy task, use +machine=cpu or +machine=gpu."
         )
+    if method_of(config).turn_readers:
+        return "toy_agent"
     columns = {column for part in method_of(config).parts.all() for column in part.traits.columns}
     return "toy_constraints" if "n_constraints" in columns else "toy_math"
 

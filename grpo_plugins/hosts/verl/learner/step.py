@@ -37,6 +37,7 @@ from grpo_plugins.hosts.verl.learner.worker import Update
 from grpo_plugins.hosts.verl.loss_metrics import verl_metric_names
 from grpo_plugins.hosts.verl.settings import CORRECTION, attention_of, get, updates_per_rollout
 from grpo_plugins.hosts.verl.stored_rows import StoredRows, row_sums
+from grpo_plugins.hosts.verl.stored_turns import StoredTurns
 
 Stage = Callable[[KVBatchMeta, dict], Any]
 """One of verl's own stages, which takes a batch and the metrics to add to."""
@@ -112,7 +113,9 @@ class Step:
 
     def store_advantages(self) -> None:
         stored, plan, estimate = self._stored, self.plan, self.plan.estimate
-        if self._method.parts.estimator:
+        if estimate.turn_values is not None:
+            values = self._turns.per_token(estimate.per_turn)
+        elif self._method.parts.estimator:
             values = stored.per_token(estimate.advantages).values()
         else:
             values = verl_advantages(self._config, self._method, stored, estimate, self._mask.to_padded_tensor(0))
@@ -153,6 +156,7 @@ class Step:
         self._mask, self._rewards = data["response_mask"], row_sums(data["rm_scores"])
         self._trained_tokens = row_sums(self._mask)
         several_outputs = len(set(zip(stored.uids, stored.draws, strict=True))) < len(stored.uids)
+        self._turns = StoredTurns(stored, self._rewards)
         rows = ScoredRows(
             self._rewards,
             stored.uids,
@@ -164,6 +168,7 @@ class Step:
             self._trained_tokens,
             stored.draws if several_outputs else None,
             stored.own_lengths() if self._rejects else None,
+            turns=self._turns,
         )
         updates, seed = self._learner.updates, self._config.actor_rollout_ref.actor.data_loader_seed
         self.plan = plan_rollout(self._method, rows, updates, self._savings.dead_rows.on, self._number, seed)

@@ -7,11 +7,14 @@ from typing import Any
 import hydra
 from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, DictConfigWrap, ToolListWrap, _agent_loop_registry
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
+from verl.experimental.agent_loop.tool_agent_loop import ToolAgentLoop
 from verl.utils.rollout_trace import rollout_trace_attr
 
 from grpo_plugins.errors import ConfigError, DataError, suggest
+from grpo_plugins.hosts.verl.rollout.tool_loop import ToolLoopWithTurns
 
 STOCK_SINGLE_TURN = {"_target_": f"{SingleTurnAgentLoop.__module__}.{SingleTurnAgentLoop.__qualname__}"}
+STOCK_TOOL_LOOP = {"_target_": f"{ToolAgentLoop.__module__}.{ToolAgentLoop.__qualname__}"}
 PROMPT_TOO_LONG = "rollout.prompt_length="
 """What verl's errors for a text or a multimodal prompt that does not fit have in common."""
 REMEMBERED_PROMPTS = 1024
@@ -71,6 +74,8 @@ class AgentLoops:
             raise ConfigError(f"There is no agent loop {name!r}. {suggest(str(name), _agent_loop_registry)}")
         if _agent_loop_registry[name] == STOCK_SINGLE_TURN:
             return self._single_turn
+        if _agent_loop_registry[name] == STOCK_TOOL_LOOP:
+            return ToolLoopWithTurns(**self._arguments)
         return hydra.utils.instantiate(_agent_loop_registry[name], **self._arguments)
 
     @cached_property

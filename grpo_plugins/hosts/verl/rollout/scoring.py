@@ -11,14 +11,16 @@ from ray.util.queue import Queue
 
 from grpo_plugins.errors import DataError
 from grpo_plugins.hosts.verl.rollout.reward_request import RewardRequest
+from grpo_plugins.hosts.verl.stored_turns import PREFIX, count_turns
 
 RETRIES = 2
 
 
 class Scorer:
-    def __init__(self, workers: list[Any] | None) -> None:
+    def __init__(self, workers: list[Any] | None, reads_turns: bool = False) -> None:
         """There are no workers if a reward model shares the learner's GPUs, and scores the whole batch later."""
         self._workers, self._alone = workers or [], asyncio.Lock()
+        self._reads_turns = reads_turns
         self._turn: Queue | None = None
         self._restart: asyncio.Future | None = None
 
@@ -26,6 +28,10 @@ class Scorer:
         """Writes the reward into every output, and returns it. None is an episode that the reward left unscored."""
         *earlier, last = outputs
         if last.reward_score is None and not self._workers:
+            if any(output.reward_score for output in earlier):
+                raise DataError(
+                    "A reward model on the learner's GPUs would replace the rewards of the agent loop's turns."
+                )
             return 0.0
         if last.reward_score is None:  # an agent loop may score its own episode
             start = time.perf_counter()
@@ -38,14 +44,16 @@ class Scorer:
             raise DataError(
                 "The reward is a list. Return {'score': its total, NAME: the list}, for a loss to read NAME."
             )
+        if self._reads_turns and reward is not None and any(output.reward_score for output in earlier):
+            reward = _add_up_turns(outputs)
         if reward is None or math.isnan(reward):
             return None
         if math.isinf(reward):
             raise DataError(f"The reward is {reward} for a response to the data row with index {row.get('index')}.")
         if any(output.reward_score not in (None, 0, reward) for output in earlier):
             raise DataError(
-                "The agent loop gave the outputs of one episode different rewards, and an estimator sees only one. "
-                "Put the episode's total on its last output, and leave the others' reward_score as None."
+                "The agent loop gave the outputs of one episode different rewards, and this estimator sees only one. "
+                "Use the recipe turn_return or gigpo, or put the total on the last output and None on the others."
             )
         reported = last.extra_fields.setdefault("reward_extra_info", {})
         for output in earlier:
@@ -78,3 +86,18 @@ class Scorer:
             ready = [worker.__ray_ready__.options(max_task_retries=-1).remote() for worker in self._workers]
             self._restart = asyncio.gather(*ready)
             return None
+
+
+def _add_up_turns(outputs: list[Any]) -> float:
+    """Takes each output's reward_score for what its last turn earned, and gives every output their total."""
+    key, earned = PREFIX + "reward", [output.reward_score or 0.0 for output in outputs]
+    if key in outputs[-1].extra_fields.get("reward_extra_info", ()) or any(
+        key in each.extra_fields for each in outputs
+    ):
+        raise DataError(
+            f"An episode has rewards for its turns both in {key} and in its outputs' reward_score. Keep one."
+        )
+    for output, own in zip(outputs, earned, strict=True):
+        output.extra_fields[key] = [0.0] * (count_turns(output.response_mask) - 1) + [own]
+        output.reward_score = sum(earned)
+    return sum(earned)

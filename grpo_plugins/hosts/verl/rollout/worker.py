@@ -32,7 +32,7 @@ class SamplingWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         self.method = method_of(self.config)
         self.prompt_fits = prompt_fits(self.config, self.tokenizer, self.tools)
         self.agent_loops = AgentLoops(self)
-        self.scorer = Scorer(self.reward_loop_worker_handles)
+        self.scorer = Scorer(self.reward_loop_worker_handles, bool(self.method.turn_readers))
         self.reports = {False: RolloutReport(), True: RolloutReport()}
         """One report for training and, under True, one for validation, since both can run at once."""
         self._held = HeldGroups()
