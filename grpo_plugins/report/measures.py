@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from grpo_plugins.report.evaluations import MEAN_REWARD
-from grpo_plugins.report.runs import Run
+from grpo_plugins.report.runs import FAILED, FAILED_IN_VALIDATION, Run
 from grpo_plugins.report.series import Series
 
 TITLES = {
     "grpo/tied_share": "Tied share",
     "grpo/filtered_share": "Groups dropped",
     "response_length/mean": "Response length",
+    "grpo/truncated_share": "Truncated share",
     "actor/grad_norm": "Gradient norm",
     "grpo/kl": "KL to the reference",
     "actor/kl_loss": "verl's KL loss",
@@ -23,6 +24,15 @@ TITLES = {
     "actor/pg_clipfrac": "verl's actor/pg_clipfrac",
     "timing_s/step": "Seconds a step",
 }
+OF_A_SOURCE = {
+    "reward": "Reward",
+    "accuracy": "Accuracy",
+    "length": "Length",
+    "tied_share": "Tied share",
+    "failed_rows": "Failed samples",
+    "share": "Share of the batch",
+}
+SOURCE_METRIC = re.compile(rf"grpo/source/(.+?)/({'|'.join(OF_A_SOURCE)}|reward/.+)$", re.DOTALL)
 METRICS = "|".join(["(actor/)?grpo/|actor/entropy$|critic/score/mean|val-core/|timing_s/", *(f"{n}$" for n in TITLES)])
 """The metrics that are read from a log."""
 
@@ -54,6 +64,31 @@ def entropies(runs: Sequence[Run]) -> list[Measure]:
     """Two kinds, never in one chart. A recipe's actor/entropy leaves out skipped rows, so it is not stock verl's."""
     sampled = logged("Sampled entropy", runs, "grpo/sampled_entropy")
     return [sampled, logged("verl's entropy", [run for run in runs if run not in sampled.series], "actor/entropy")]
+
+
+def failed(runs: Sequence[Run]) -> list[Measure]:
+    """The running count of failed samples, in training and in validation, if any run has had one."""
+    found = []
+    for title, names in (("Failed samples", FAILED), ("Failed held-out samples", [FAILED_IN_VALIDATION])):
+        counts = {run: count for run in runs if (count := run.running_total(*names))}
+        if any(count.y[-1] for count in counts.values()):
+            found.append(Measure(title, counts))
+    return found
+
+
+def by_source(runs: Sequence[Run]) -> dict[str, list[Measure]]:
+    """The training metrics of each data source, with the parts of its reward last."""
+    names = defaultdict(set)
+    for match in filter(None, (SOURCE_METRIC.match(name) for run in runs for name in run.series)):
+        names[match[1]].add(match[2])
+    return {
+        source: [
+            logged(OF_A_SOURCE.get(name, name), runs, f"grpo/source/{source}/{name}")
+            for name in [*OF_A_SOURCE, *sorted(names[source] - OF_A_SOURCE.keys())]
+            if name in names[source]
+        ]
+        for source in sorted(names)
+    }
 
 
 def data_sources(runs: Sequence[Run]) -> list[str]:

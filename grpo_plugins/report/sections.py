@@ -21,8 +21,8 @@ RATES = ("0-20", "20-40", "40-60", "60-80", "80-100")
 KL = ("grpo/kl", "actor/kl_loss", "actor/reward_kl_penalty", "actor/ppo_kl")
 # What has a chart elsewhere, and what only counts.
 NOT_A_PLUGINS = re.compile(
-    r"(actor/)?grpo/(gradient_mass/.*|val/.*|clip_q[1-4]|reward|sampled_entropy|tied_share|filtered_share|kl"
-    r"|rollouts(_total)?|last_step|optimizer_steps)",
+    r"(actor/)?grpo/(gradient_mass/.*|val/.*|source/.*|clip_q[1-4]|reward|sampled_entropy|tied_share|filtered_share|kl"
+    r"|truncated_share|rollouts(_total)?|last_step|optimizer_steps)",
     re.DOTALL,
 )
 MOST_PLUGIN_CHARTS = 40
@@ -50,11 +50,27 @@ class Sections:
         self._runs = [run for run in comparison.runs if run.series]
 
     def __iter__(self) -> Iterator[Section]:
-        sections = [self._chosen(), self._evaluation()]
+        sections = [self._failures(), self._chosen(), self._evaluation()]
         if self._runs:
             sections += map(self._held_out, measures.data_sources(self._runs))
-            sections += [self._training(), self._stability(), self._by_difficulty(), self._clipping(), self._plugins()]
+            sections += [self._training(), *self._sources()]
+            sections += [self._stability(), self._by_difficulty(), self._clipping(), self._plugins()]
         return (section for section in sections if section.charts or section.notes)
+
+    def _failures(self) -> Section:
+        counts = measures.failed(self._runs)
+        about = (
+            "Samples so far whose agent loop or reward failed, or gave no score. In training they are left out, and in "
+            "validation they count as wrong. The run's verl.log has the causes."
+        )
+        return Section("Failed samples", about, self._each_by_steps(counts), [])
+
+    def _sources(self) -> list[Section]:
+        """None for a single source, whose curves are those of the whole run."""
+        found = measures.by_source(self._runs)
+        about = "Over all that was sampled from this source, with any groups that dynamic sampling then dropped."
+        sections = [Section(f"Source: {name}", about, self._each_by_steps(found[name]), [], name) for name in found]
+        return sections if len(found) > 1 else []
 
     def _chosen(self) -> Section:
         chosen = [measures.logged(name, self._runs, name) for name in self._asked_for]
@@ -115,14 +131,15 @@ class Sections:
         return Section("Training", " ".join(text for measure, text in meanings if measure.series), charts, notes)
 
     def _stability(self) -> Section:
-        names = ("response_length/mean", "actor/grad_norm", *KL)
-        length, norm, *kls = (measures.titled(self._runs, name) for name in names)
+        names = ("response_length/mean", "grpo/truncated_share", "actor/grad_norm", *KL)
+        length, cut, norm, *kls = (measures.titled(self._runs, name) for name in names)
         about = (
-            "The mean response length in tokens, the gradient's norm before clipping, and each KL that was logged. "
-            "Only a run with a KL term measures its distance from the reference model."
+            "The mean response length in tokens, the share that was cut off at the limit, the gradient's norm before "
+            "clipping, and each KL that was logged. Only a run with a KL term measures its distance from the "
+            "reference model."
         )
         notes = self._lacking(length.title, length.series) + self._lacking(norm.title, norm.series)
-        return Section("Length, gradient and KL", about, self._each_by_steps([length, norm, *kls]), notes)
+        return Section("Length, gradient and KL", about, self._each_by_steps([length, cut, norm, *kls]), notes)
 
     def _plugins(self) -> Section:
         logged = {name.removeprefix("actor/") for run in self._runs for name in run.series}

@@ -53,6 +53,7 @@ class Column:
     """The share of the steps that are averaged, counted from the end. 0 is the last step alone."""
     eval_key: str = ""
     """For a result of `eval`, its key there."""
+    counts: bool = False
     benchmark: str = ""
     """The source's name, without what was added to tell unlike results apart."""
     parts: tuple["Column", ...] = ()
@@ -70,6 +71,8 @@ class Column:
     @cached_property
     def _decimals(self) -> int | None:
         """One precision for the whole column. None if its values are too small or too large for that."""
+        if self.counts:
+            return 0
         size = max(abs(series.y[-1]) for series in self.measure.series.values())
         if size == 0 or 0.01 <= size < 10:
             return 3
@@ -152,6 +155,7 @@ def held_out_columns(comparison: Comparison) -> list[Column]:
 def training_columns(comparison: Comparison) -> list[Column]:
     runs = comparison.runs
     columns = [Column(Measure("Rollouts", {run: run.rollouts for run in runs if run.rollouts}))]
+    columns += [Column(measure, counts=True) for measure in measures.failed(runs)]
     columns += held_out_columns(comparison)
     reward = measures.reward(runs)[0]
     for difference_text, alike in alike_runs(comparison.arms, REWARD).items():

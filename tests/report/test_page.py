@@ -181,3 +181,11 @@ def test_it_imports_neither_torch_nor_verl(write_run):
     command = [sys.executable, "-X", "importtime", "-m", "grpo_plugins", "report", write_run("a"), "--out", "p.html"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stderr.split()
     assert {"jinja2", "torch", "verl"} & set(imports) == {"jinja2"}
+
+
+def test_each_source_has_its_curves_and_failures_are_counted(write_run, page):
+    sources = {f"grpo/source/{name}": 0.5 for name in ("a/b/reward", "a/b/length", "<c>/reward", "<c>/reward/style")}
+    write_run("ours", [step(0.5, **sources, **{"grpo/failed_rows": 30, "grpo/unscored_rows": n}) for n in (0, 3)])
+    html = page("ours")
+    assert {"Length", "reward/style", "Failed samples"} <= charts(html).keys()
+    assert "Source: a/b" in text(html) and "Source: &lt;c&gt;" in html and "63.0" not in html and "63" in text(html)
