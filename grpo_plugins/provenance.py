@@ -16,7 +16,13 @@ from grpo_plugins.toys.assets import toy_name
 
 TRAINING_DATA, VALIDATION_DATA = "data.train_files", "data.val_files"
 REWARD_FILE, REWARD_NAME = "reward.custom_reward_function.path", "reward.custom_reward_function.name"
+# A star stands for each source's name.
+SOURCE_FILES, SOURCE_WEIGHTS, SOURCE_CODE = "sources.*.files", "sources.*.weight", "sources.*.reward_file"
+MIXTURE = (SOURCE_FILES, SOURCE_WEIGHTS)
 REWARD = (
+    "sources.*.reward",
+    "sources.*.options",
+    SOURCE_CODE,
     REWARD_FILE,
     REWARD_NAME,
     "reward.custom_reward_function.reward_kwargs",
@@ -44,6 +50,7 @@ FILES = (
     VALIDATION_DATA,
     TEMPLATE,
     REWARD_FILE,
+    SOURCE_CODE,
     "reward.reward_manager.module.path",
     "data.custom_cls.path",
 )
@@ -59,7 +66,10 @@ _ACCESS = re.compile(r"(.*[._])?(endpoint|url|address|host|port|api_key(_env)?|p
 def made_from(config: Mapping[Any, Any], keys: Sequence[str] = ()) -> dict[str, Any]:
     """Return the keys' values in a verl config, with files known by their content. The default is every key above."""
     record = {}
-    for key in keys or (TRAINING_DATA, VALIDATION_DATA, TEMPLATE, *REWARD, *PROMPTING):
+    for key in keys or (TRAINING_DATA, VALIDATION_DATA, TEMPLATE, *MIXTURE, *REWARD, *PROMPTING):
+        if key.startswith("sources."):
+            record[key] = _of_sources(config, key) or None
+            continue
         value = _template_file(config) if key == TEMPLATE else _value(config, key)
         if key in FILES and value:
             value = [content(str(name)) for name in ([value] if isinstance(value, str) else value)]
@@ -67,6 +77,26 @@ def made_from(config: Mapping[Any, Any], keys: Sequence[str] = ()) -> dict[str, 
     if record.get(REWARD_FILE) == [_PLUGINS] and (code := plugin_content(str(record.get(REWARD_NAME)))):
         record[REWARD_FILE] = [code]
     return record
+
+
+def _of_sources(config: Mapping[Any, Any], key: str) -> Any:
+    if not config.get("sources"):
+        return None
+    from grpo_plugins.core.sources import sources_of  # it imports torch, which `report` does without
+
+    sources = sorted(sources_of(config).items())
+    if key == SOURCE_CODE:
+        files = (
+            content(each.function[0]) if each.function else plugin_content(str(each.reward)) for _, each in sources
+        )
+        return list(filter(None, files))
+    values = {
+        SOURCE_FILES: lambda source: len(source.training_files),  # the files themselves are in TRAINING_DATA
+        SOURCE_WEIGHTS: lambda source: source.weight,
+        "sources.*.reward": lambda source: source.function[1] if source.function else source.reward,
+        "sources.*.options": lambda source: _plain(source.options),
+    }
+    return {name: values[key](source) for name, source in sources}
 
 
 def differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

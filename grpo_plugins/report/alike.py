@@ -16,10 +16,11 @@ LONGEST_VALUE = 32
 
 
 def _keys(*names: str) -> str:
-    return rf"({'|'.join(map(re.escape, names))})(\..*)?"
+    """A star in a name stands for any one part of a key."""
+    return rf"({'|'.join(map(re.escape, names))})(\..*)?".replace(r"\*", "[^.]+")
 
 
-REWARD = re.compile(_keys(*provenance.REWARD))
+REWARD = re.compile(_keys(*provenance.REWARD, provenance.SOURCE_WEIGHTS))
 """The settings that decide what a reward means."""
 VALIDATION = re.compile(
     r".*\.val_(kwargs\.(?!n$).*|files|max_samples)|"

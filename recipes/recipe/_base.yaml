@@ -56,6 +56,8 @@ grpo:
     whiten: {over: rows, eps: 1.0e-6}
     prospect: {beta: 0.8, lambda_pos: 1.25, lambda_neg: 2.0}
 
+# The data as parts, each with its files, reward and weight: `NAME: {files: FILE, reward: math, weight: 3}`.
+sources: null
 # Sets every seed of the run: data order, sampling and mini-batches. null leaves each as it is.
 seed: null
 # Where to keep metrics.jsonl, the resolved config and the versions. null leaves logging to verl alone.

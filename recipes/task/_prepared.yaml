@@ -1,8 +1,8 @@
 # @package _global_
-# Settings for data from `grpo-plugins prepare`. Name the file with data.train_files.
+# Settings for data from `grpo-plugins prepare`. Name the file with data.train_files, or several with `sources`.
 data:
-  train_files: null
-  val_files: ${grpo_val_files:${data.train_files}}
+  train_files: ${grpo_sources:training_files,null}
+  val_files: ${grpo_sources:validation_files,${grpo_val_files:${data.train_files}}}
   train_batch_size: 32
   max_prompt_length: 1024
   max_response_length: 1024

@@ -26,6 +26,15 @@ def environment(*paths, **variables):
     } | variables
 
 
+def installed_wheel(folder):
+    """Builds the wheel, and returns the folder that it is installed in."""
+    build = ["hatchling", "build", "-t", "wheel", "-d", folder]
+    subprocess.run([sys.executable, "-m", *build], cwd=TESTS.parent, check=True)
+    install = ["pip", "install", "--quiet", "--no-deps", "--no-index", "--target", folder / "site"]
+    subprocess.run([sys.executable, "-m", *install, *folder.glob("*.whl")], check=True)
+    return folder / "site"
+
+
 @dataclass
 class Run:
     folder: Path

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from grpo_plugins.core.method import Method
 from grpo_plugins.core.recipe_files import load_recipe
 from grpo_plugins.core.rehearsal import rehearse
+from grpo_plugins.core.sources import refuse_sources
 from grpo_plugins.dotted import flatten
 from grpo_plugins.errors import ConfigError, raise_all, suggest
 from grpo_plugins.hosts.common.rules import group_problems, verl_only_problems
@@ -96,7 +97,7 @@ def show(flag: str, value: Any) -> list[str]:
 
 def launch_flags(recipe: str, task: str | None = None, sizes: Mapping[str, int | None] | None = None) -> list[str]:
     """`sizes` has keys of SIZES, and beats the recipe."""
-    content = load_recipe(recipe)
+    content = without_sources(recipe)
     try:
         size = {key: (sizes or {}).get(key) or OmegaConf.select(content, key, default=SIZES[key]) for key in SIZES}
     except OmegaConfBaseException as error:
@@ -124,9 +125,15 @@ def launch_flags(recipe: str, task: str | None = None, sizes: Mapping[str, int |
     return [word for flag, value in flags.items() for word in show(flag, value)]
 
 
+def without_sources(recipe: str) -> DictConfig:
+    content = load_recipe(recipe)
+    refuse_sources(content, "OpenRLHF", "name data that one reward can score with --data.prompt_dataset")
+    return content
+
+
 def verl_only_keys(recipe: str) -> list[str]:
     """What the recipe sets for verl, and `launch_flags` does not translate."""
     plain = flatten(OmegaConf.to_container(load_recipe("grpo")))
-    given = flatten(OmegaConf.to_container(load_recipe(recipe)))
+    given = flatten(OmegaConf.to_container(without_sources(recipe)))
     changed = [key for key, value in given.items() if key not in plain or plain[key] != value]
     return [key for key in changed if key not in SIZES and not key.startswith(("grpo.", "hydra."))]

@@ -14,7 +14,8 @@ from trl.trainer.utils import nanstd, redact_secrets
 
 from grpo_plugins.core.estimation import Estimate
 from grpo_plugins.core.method import Method
-from grpo_plugins.core.recipe_files import find_recipe, read_yaml
+from grpo_plugins.core.recipe_files import find_recipe, load_recipe, read_yaml
+from grpo_plugins.core.sources import refuse_sources
 from grpo_plugins.errors import ConfigError, raise_all
 from grpo_plugins.hosts.common.outcomes import Row
 from grpo_plugins.hosts.common.rollout_plan import plan_rollout
@@ -138,6 +139,8 @@ class GRPOTrainer(Sampling, Learner):
 
 def _with_budget(method: str | Path | Method, budget: int | None) -> Method:
     if isinstance(method, str | Path):
+        instead = "mix the data with datasets.interleave_datasets, and let each reward return None for the others' rows"
+        refuse_sources(load_recipe(method), "TRL", instead)
         return Method.from_recipe(method, response_budget=budget)
     if not isinstance(method, Method):
         raise ConfigError(f"method must be a recipe's name, a YAML file or a Method, not {type(method).__name__}.")

@@ -68,6 +68,8 @@ def prepare_launch(recipe: str, overrides: Sequence[str], out: Path) -> Launch:
     own = recipe_files.load_recipe(recipe)
     selection, flags = _select_recipe(recipe, flags, out)
     inherited = set(own.hydra.runtime.choices)
+    if "task" not in {*chosen, *inherited} and (own.sources or any(map(_is_about_sources, flags))):
+        chosen["task"] = "sources"
     if "machine" not in {*chosen, *inherited} and (machine := _default_machine(flags, own, chosen.get("task"))):
         chosen["machine"] = machine
     flags = [f"run_dir={_quoted(out)}", f"hydra.run.dir={_quoted(out / 'hydra')}", *flags]
@@ -168,6 +170,10 @@ def _prepared_validation(config: DictConfig, flags: list[str]) -> list[Path]:
     return [path for path in beside if path.is_file()]
 
 
+def _is_about_sources(override: str) -> bool:
+    return key_of(override).partition(".")[0] == "sources"
+
+
 def _split_groups(recipe: str, overrides: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     chosen, flags = {}, []
     for override in overrides:
@@ -176,7 +182,9 @@ def _split_groups(recipe: str, overrides: Sequence[str]) -> tuple[dict[str, str]
             continue
         if key in ("recipe", "run_dir"):
             raise ConfigError(f"Leave out {override}: use {'RECIPE' if key == 'recipe' else '--out'}.")
-        if key not in GROUPS:
+        if _is_about_sources(override) and not override.startswith("~"):  # Hydra knows none of their keys beforehand
+            flags.append(f"++{override.lstrip('+')}")
+        elif key not in GROUPS:
             flags.append(override)
         elif value in recipe_files.members(key):
             chosen[key] = value

@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from grpo_plugins.core.gpu_pools import nodes_left_to_the_learner, trainer_mode
 from grpo_plugins.core.registry import installed
+from grpo_plugins.core.sources import sources_of
 from grpo_plugins.hosts.common.versions import require_allowed
 from grpo_plugins.hosts.verl.settings import method_of, mini_batch_size, updates_per_rollout
 
@@ -53,6 +54,11 @@ def _ray_address() -> str:
     return "auto" if joined else os.getenv("RAY_ADDRESS") or "local"
 
 
+def _files_of_sources(kind: str, otherwise: Any, *, _root_: DictConfig) -> Any:
+    sources = sources_of(_root_).values()
+    return OmegaConf.create([file for source in sources for file in getattr(source, kind)]) if sources else otherwise
+
+
 def _val_files(train: Any) -> Any:
     """The validation split that `prepare` writes beside each training file."""
     if train is None or isinstance(train, str):
@@ -72,6 +78,7 @@ def register() -> None:
         "grpo_epochs": lambda steps: steps or 1,  # enough for the steps, if they are given
         "grpo_poll_interval": lambda prompts, n: min(max(prompts * n / 10_000, 0.05), 2.0),
         "grpo_toy": _toy,
+        "grpo_sources": _files_of_sources,
         "grpo_val_files": _val_files,
         "grpo_ray_address": _ray_address,
         "grpo_if_local": lambda value, _parent_: value if _parent_.address == "local" else None,

@@ -4,13 +4,11 @@ import http.server
 import json
 import re
 import shutil
-import subprocess
-import sys
 import threading
 
 import pytest
 import yaml
-from support.runs import CLI, TESTS, environment, run, train
+from support.runs import CLI, environment, installed_wheel, run, train
 from transformers import AutoModelForCausalLM
 
 from grpo_plugins.planning.inputs import read_solve_rates
@@ -41,21 +39,7 @@ def proxy():
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory, proxy):
     folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=TESTS.parent, check=True
-    )
-    install = [
-        "pip",
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-index",
-        "--target",
-        folder / "site",
-        *folder.glob("*.whl"),
-    ]
-    subprocess.run([sys.executable, "-m", *install], check=True)
-    return environment(folder / "site", XDG_CACHE_HOME=str(folder / "cache"), **proxy[0])
+    return environment(installed_wheel(folder), XDG_CACHE_HOME=str(folder / "cache"), **proxy[0])
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -25,6 +26,7 @@ from grpo_plugins.hosts.verl.reward_plugins import OUR_REWARDS as OUR_REWARDS
 from grpo_plugins.hosts.verl.reward_plugins import selected_reward
 from grpo_plugins.hosts.verl.rollout.prompts import prompt_fits, prompt_length
 from grpo_plugins.hosts.verl.settings import CUT_PARTS, ROLLOUT, get
+from grpo_plugins.hosts.verl.sources.rewards import config_of_source
 
 SAMPLE_ROWS = 250_000
 """The most that a quick review reads of one split."""
@@ -64,8 +66,10 @@ class DataReview:
         if split.files:
             for file in split.files:
                 self._check_columns(file, training)
-            self._check_answer_format(split)
-            self._check_code_is_isolated(split)
+            parts = list(self._by_reward(split))
+            for review, part in parts:
+                review._check_answer_format(part)
+                review._check_code_is_isolated(part)
             rows = sum(file.length for file in split.files)
             dropped, lengths = self._check_lengths(split)
             notes = [f"{rows:,} rows", lengths, *notes]
@@ -75,8 +79,9 @@ class DataReview:
                 most = config.data.train_max_samples if training else config.data.val_max_samples
                 usable = min(rows - dropped, most if most > 0 else rows)
                 raise_all(list(self._count_problems(usable, dropped, training)), DataError)
-            self._check_ground_truths(split)
-            notes += self._unanswerable(split)
+            for review, part in parts:
+                review._check_ground_truths(part)
+                notes += review._unanswerable(part)
             if training:
                 self._check_rephrasings(split)
         return "; ".join(notes)
@@ -106,6 +111,17 @@ class DataReview:
             lines.insert(0, f"Warning: validation will overstate the model. {'; '.join(shared)}")
         return "; ".join(lines)
 
+    def _by_reward(self, split: Split) -> Iterator[tuple["DataReview", Split]]:
+        """Each source's files, with a review that has its reward as the run's."""
+        for source in dict.fromkeys(file.source for file in split.files):
+            files = [file for file in split.files if file.source == source]
+            if source is None and self._config.sources:
+                raise DataError(
+                    f"{files[0].path} is in no source, so it has no reward. Name it in a source's val_files."
+                )
+            config = config_of_source(self._config, source) if source else self._config
+            yield DataReview(config, self._method, self._tokenizer, self._quick), replace(split, files=files)
+
     def _rows(self, split: Split, *columns: str) -> Iterator[tuple[str, int, dict[str, Any]]]:
         rows = ((file.path, number, row) for file in split.files for number, row in enumerate(file.rows(columns)))
         return islice(rows, SAMPLE_ROWS if self._quick else None)
@@ -113,7 +129,7 @@ class DataReview:
     def _check_columns(self, file: DataFile, training: bool) -> None:
         data, scored = self._config.data, scored_from_data(self._config, file)
         for column in [data.prompt_key, "data_source", "reward_model"] if scored else [data.prompt_key]:
-            if column not in file.schema.names:
+            if column not in file.schema.names and not (column == "data_source" and file.source):
                 hint = f"Its columns are {', '.join(file.schema.names)}. `grpo-plugins prepare` makes verl's."
                 raise DataError(f"{file.path} has no column {column!r}. {hint}")
         fields = file.fields_of("reward_model")

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet
 from omegaconf import DictConfig
 
+from grpo_plugins.core.sources import source_of_file, sources_of
 from grpo_plugins.errors import ConfigError, DataError, raise_all
 from grpo_plugins.hosts.verl.settings import get
 
@@ -19,8 +20,9 @@ VERLS_VAL_FILES = "~/data/rlhf/gsm8k/test.parquet"
 
 
 class DataFile:
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, source: str | None = None) -> None:
+        """`source` is the one of the run's `sources` that names the file."""
+        self.path, self.source = path, source
         try:
             if path.endswith(".parquet"):
                 self._source = pyarrow.parquet.ParquetFile(path)
@@ -43,7 +45,8 @@ class DataFile:
     def first_of_each(self, column: str, most: int) -> dict[int, dict[str, Any]]:
         """By number, the first row with each value of a column of text, for at most `most` values."""
         firsts: dict[str, int] = {}
-        for number, row in enumerate(self.rows([column])):
+        rows = self.rows([column]) if column in self.schema.names else [{column: None}]
+        for number, row in enumerate(rows):
             firsts.setdefault(str(row[column]), number)
             if len(firsts) == most:
                 break
@@ -98,7 +101,7 @@ def find_splits(config: DictConfig, must_be_here: bool) -> list[Split]:
     """The training and the validation files. Under a custom data set class, which may read anything, none."""
     if get(config, "data.custom_cls.path"):
         return []
-    found, problems = [], []
+    found, problems, sources = [], [], sources_of(config)
     for key in ("data.train_files", "data.val_files"):
         named = get(config, key)
         if not named:
@@ -107,7 +110,7 @@ def find_splits(config: DictConfig, must_be_here: bool) -> list[Split]:
         for name in map(str, [named] if isinstance(named, str) else named):
             path = os.path.expanduser(name)
             matches = [path] if os.path.isfile(path) else sorted(glob.glob(path, recursive=True))
-            here += matches
+            here += [(match, source_of_file(sources, name)) for match in matches]
             if not name.endswith((".parquet", ".json", ".jsonl")):
                 problems.append(f"{key}: verl reads only .parquet, .json and .jsonl files, not {name}.")
             elif not matches and must_be_here and name == VERLS_VAL_FILES:
@@ -118,4 +121,4 @@ def find_splits(config: DictConfig, must_be_here: bool) -> list[Split]:
                 elsewhere.append(name)
         found.append((key, here, elsewhere))
     raise_all(problems)
-    return [Split(key, [DataFile(path) for path in here], elsewhere) for key, here, elsewhere in found]
+    return [Split(key, [DataFile(*file) for file in here], elsewhere) for key, here, elsewhere in found]

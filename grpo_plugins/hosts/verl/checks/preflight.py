@@ -14,6 +14,7 @@ from grpo_plugins.core.method import Method
 from grpo_plugins.core.recipe_files import check_choices
 from grpo_plugins.core.references import check_references
 from grpo_plugins.core.rehearsal import rehearse
+from grpo_plugins.core.sources import sources_of
 from grpo_plugins.errors import GrpoError, raise_all
 from grpo_plugins.hosts.verl.checks import changes, reward
 from grpo_plugins.hosts.verl.checks.agent_loops import agent_loop_problems
@@ -28,6 +29,7 @@ from grpo_plugins.hosts.verl.checks.nodes import cluster_address
 from grpo_plugins.hosts.verl.checks.numbers import type_problems
 from grpo_plugins.hosts.verl.checks.recipe_keys import unread_keys_of_packages
 from grpo_plugins.hosts.verl.checks.sizes import shape_problems, size_problems
+from grpo_plugins.hosts.verl.checks.sources import describe_sources, source_problems
 from grpo_plugins.hosts.verl.checks.typed_keys import typed_keys
 from grpo_plugins.hosts.verl.run.resuming import resume_problems
 from grpo_plugins.hosts.verl.run.seeds import apply_seed, seed_problems
@@ -45,6 +47,7 @@ class Review:
         auto_init_hook.enable_auto_connect = False
         check_references(config)
         check_choices(config.hydra.runtime.choices)
+        sources_of(config)  # the data's keys follow from them
         raise_all([*unread_keys_of_packages(config), *seed_problems(config, typed_keys(config))])
         apply_seed(config)
         if get(config, "hydra.mode") != RunMode.MULTIRUN:  # there it is too late, and Conflicts says what to write
@@ -72,6 +75,7 @@ class Review:
         yield from Conflicts(config, method, self.typed).all()
         if get(config, "hydra.mode") != RunMode.MULTIRUN:  # a sweep's other runs may use them
             yield from _unused_options(method, self.typed)
+        yield from source_problems(config, self.typed)
         yield from local_problems(config)
         yield from engine_problems(config, method)
         yield from size_problems(config)
@@ -109,6 +113,8 @@ class Review:
                     self.training_files = [file for file in split.files if file.length]
                 else:
                     self._validation_files = split.files
+        if splits and (lines := describe_sources(config, *splits)):
+            self.findings["sources"] = lines
         with self.going_on():
             if splits and (overlap := data.overlap(*splits)):
                 self.findings["overlap"] = overlap
@@ -163,7 +169,7 @@ def checked_settings(config: DictConfig) -> Method:
 def checked_method(config: DictConfig) -> Method:
     """What can be checked without the command line, for a launch that goes round Hydra's callback."""
     method = _method(config)
-    raise_all(Conflicts(config, method, typed=()).all() + local_problems(config))
+    raise_all(Conflicts(config, method, typed=()).all() + local_problems(config) + [*source_problems(config, ())])
     return method
 
 

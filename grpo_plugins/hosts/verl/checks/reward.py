@@ -17,14 +17,14 @@ import torch
 from omegaconf import DictConfig
 from ray._private import auto_init_hook
 from verl import DataProto
-from verl.trainer.ppo.reward import load_reward_manager
 
 from grpo_plugins.core.method import Method
 from grpo_plugins.errors import ConfigError, DataError, raise_all, suggest
 from grpo_plugins.hosts.common.rules import column_problems
 from grpo_plugins.hosts.verl.checks.data import scored_from_data
 from grpo_plugins.hosts.verl.checks.data_files import DataFile
-from grpo_plugins.hosts.verl.reward_plugins import add_row
+from grpo_plugins.hosts.verl.sources.dataset import with_source
+from grpo_plugins.hosts.verl.sources.rewards import Rewards
 
 SECONDS = 10
 MOST_SOURCES = 100
@@ -50,7 +50,7 @@ class Call(NamedTuple):
 
     @property
     def source(self) -> str:
-        return str(self.row["data_source"])
+        return str(self.row.get("data_source"))
 
 
 def check_reward(
@@ -86,14 +86,20 @@ def _calls(config: DictConfig, training: Sequence[DataFile], validation: Sequenc
     """The first row of each data source in each file."""
     calls: list[Call] = []
     for file in [*training, *validation]:
-        if len(calls) < MOST_SOURCES and "data_source" in file.schema.names and scored_from_data(config, file):
+        if len(calls) < MOST_SOURCES and scored_from_data(config, file):
             rows = file.first_of_each("data_source", MOST_SOURCES - len(calls))
-            calls += [Call(file, number, row, file in training) for number, row in rows.items()]
+            calls += [
+                Call(file, number, with_source(row, file.source), file in training) for number, row in rows.items()
+            ]
     return calls
 
 
 def missing_columns(method: Method, reported: set[str], file: DataFile) -> list[str]:
-    in_data = {*file.schema.names, *file.fields_of("extra_info"), *ROLLOUT_COLUMNS}
+    in_data = {
+        *with_source(dict.fromkeys(file.schema.names), file.source),
+        *file.fields_of("extra_info"),
+        *ROLLOUT_COLUMNS,
+    }
     problems = list(column_problems(method, in_data, reported))
     known = {"reward", "acc", *in_data, *reported}
     if (dynamic := method.config.dynamic_sampling) and dynamic.metric not in known:
@@ -140,13 +146,12 @@ def _answer(sender: Connection, config: DictConfig, tokenizer: Any, calls: list[
 
     async def score_all() -> None:
         try:
-            manager = load_reward_manager(config, tokenizer)
+            manager = Rewards(config, tokenizer)
         except Exception as error:
             sender.send(RewardUnloadable(f"The reward function cannot be loaded: {error.__cause__ or error}"))
             return
         for call in calls:
-            add_row(data := _as_verl_sends_it(config, tokenizer, call.row), config)
-            sender.send(await _score(manager, data))
+            sender.send(await _score(manager, _as_verl_sends_it(config, tokenizer, call.row)))
 
     asyncio.new_event_loop().run_until_complete(score_all())
 

@@ -1,8 +1,8 @@
 """Plans an evaluation of one or several models: the same problems and settings for all, on as few engines as serve."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,26 @@ from omegaconf import DictConfig
 
 from grpo_plugins.core.packages import BUILT_IN
 from grpo_plugins.core.recipe_files import members
+from grpo_plugins.core.sources import sources_of
 from grpo_plugins.data.settings import Task
 from grpo_plugins.errors import ConfigError
+from grpo_plugins.evaluation.by_source import read_by_source
 from grpo_plugins.evaluation.problems import overlap_notes, read_problems
 from grpo_plugins.evaluation.references import require_math
 from grpo_plugins.evaluation.results import UNFINISHED, problem_digests, write_results
 from grpo_plugins.evaluation.settings import EvalSettings
 from grpo_plugins.evaluation.subject import Subject
-from grpo_plugins.hosts.verl.evaluation.recipe import EvaluationRecipe, check_evaluation, keeps_the_machine, sampling_of
+from grpo_plugins.hosts.verl.evaluation.recipe import (
+    EvaluationRecipe,
+    check_evaluation,
+    keeps_the_machine,
+    sampling_of,
+    task_for,
+)
 from grpo_plugins.hosts.verl.launch import Launch
 from grpo_plugins.hosts.verl.reward_plugins import selected_reward
 from grpo_plugins.hosts.verl.settings import get
+from grpo_plugins.hosts.verl.sources.rewards import config_of_source
 from grpo_plugins.provenance import PROMPTING, REWARD, REWARD_FILE, REWARD_NAME, content, made_from
 from grpo_plugins.toys.assets import located
 
@@ -57,27 +66,29 @@ class Evaluation:
             self._subjects = {label: subject.as_shards() for label, subject in subjects.items()}
         self._recipes = {label: EvaluationRecipe(subject, settings) for label, subject in self._subjects.items()}
         first = next(iter(self._recipes.values()))
-        self.problems, self._notes = read_problems(settings.files, first.task)
-        if first.task == Task.math and given_data and not first.reward_was_chosen:
-            require_math(self.problems, members("task"))
-        self._digests = problem_digests(self.problems)
-        self._overlaps = _overlaps(self.problems, subjects)
+        self._problems, self._notes = _read(settings.files, first, given_data)
+        tables = list(self._problems.values())
+        self._count = sum(map(len, tables))
+        self._digests = {source: digest for table in tables for source, digest in problem_digests(table).items()}
+        self._overlaps = _overlaps(tables, subjects)
 
     @property
     def responses_each(self) -> int:
-        return len(self.problems) * self._n
+        return self._count * self._n
 
     def checked_engines(self, check: Callable[[str, list[str], Path], Launch]) -> list[Engine]:
         """Models share an engine if their recipes differ only in the weights that are loaded over the model."""
-        problems = self._out / "verl" / "problems.parquet"
-        problems.parent.mkdir(exist_ok=True)
-        pyarrow.parquet.write_table(self.problems, problems)
+        (work := self._out / "verl").mkdir(exist_ok=True)
+        files = {name: work / f"problems{name and '-'}{name}.parquet" for name in self._problems}
+        for name, table in self._problems.items():
+            pyarrow.parquet.write_table(table, files[name])
+        problems = files.get("") or files
         groups: dict[tuple[str, ...], list[str]] = {}
         for label, recipe in self._recipes.items():
             groups.setdefault((recipe.as_yaml(problems, {}), *recipe.overrides), []).append(label)
         engines = []
         for number, labels in enumerate(groups.values(), start=1):
-            folder = problems.parent if len(groups) == 1 else problems.with_name(f"engine-{number}")
+            folder = work if len(groups) == 1 else work / f"engine-{number}"
             folder.mkdir(exist_ok=True)
             generations = {label: folder / f"generations-{place}.jsonl" for place, label in enumerate(labels)}
             for path in generations.values():
@@ -96,9 +107,9 @@ class Evaluation:
         call = engine.launch.reward_failure or engine.launch.findings.get("reward")
         rows = {
             "model": ", ".join(label or subject.weights for label, subject in self._subjects.items()),
-            "samples": f"{len(self.problems):,} problems x {self._n}",
+            "samples": f"{self._count:,} problems x {self._n}",
             "sampling": ", ".join(f"{key}={value}" for key, value in engine.conditions["sampling"].items()),
-            "reward": ": ".join(filter(None, [engine.conditions["reward"], call])),
+            "reward": f"\n{'':<10}".join([engine.conditions["reward"], *(call or "").splitlines()]),
         }
         overlaps = dict.fromkeys(line for lines in self._overlaps.values() for line in lines)
         return [*self._notes, *overlaps, *(f"{key:<10}{value}" for key, value in rows.items())]
@@ -114,12 +125,29 @@ class Evaluation:
 
     def _conditions(self, config: DictConfig) -> dict[str, Any]:
         inputs = made_from(config, (*REWARD, *PROMPTING))
-        if "pkg://grpo_plugins." in str(inputs[REWARD_FILE]):  # it is known by name, and each release may mend it
+        # Our rewards are known by name, and each release may mend them.
+        if "pkg://grpo_plugins." in str(inputs[REWARD_FILE]) or config.sources:
             inputs[BUILT_IN] = version(BUILT_IN)
         return {"n": self._n, "sampling": sampling_of(config), "reward": _reward_name(config), "made_from": inputs}
 
 
+def _read(files: Sequence[Path], recipe: EvaluationRecipe, given: bool) -> tuple[dict[str, pyarrow.Table], list[str]]:
+    """The problems by the source that scores them, or all under "", and notes on how they were read."""
+    if recipe.sources:
+        return read_by_source(files, recipe.sources, lambda file: task_for([file]), members("task"))
+    problems, notes = read_problems(files, recipe.task)
+    if recipe.task == Task.math and given and not recipe.reward_was_chosen:
+        require_math(problems, members("task"))
+    return {"": problems}, notes
+
+
 def _reward_name(config: DictConfig) -> str:
+    if sources := sources_of(config):
+        return ", ".join(f"{_function_name(config_of_source(config, name))} for {name}" for name in sources)
+    return _function_name(config)
+
+
+def _function_name(config: DictConfig) -> str:
     if plugin := selected_reward(config):
         return plugin.name
     if path := get(config, REWARD_FILE):
@@ -138,9 +166,9 @@ def _validation_files(subjects: Mapping[str, Subject]) -> tuple[Path, ...]:
     return next(iter(choices.values()))
 
 
-def _overlaps(problems: pyarrow.Table, subjects: Mapping[str, Subject]) -> dict[str, list[str]]:
+def _overlaps(tables: Sequence[pyarrow.Table], subjects: Mapping[str, Subject]) -> dict[str, list[str]]:
     """Return warnings about the problems that each run was trained on. Runs with the same data share one search."""
-    search = cache(partial(overlap_notes, problems))
+    search = cache(lambda *data: [line for table in tables for line in overlap_notes(table, *data)])
     warnings = {}
     for label, subject in subjects.items():
         if subject.run and subject.run_settings and (files := subject.run_settings["data"]["train_files"]):

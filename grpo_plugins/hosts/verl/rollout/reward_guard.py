@@ -14,9 +14,8 @@ from typing import Any
 import ray
 from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
 
-from grpo_plugins.hosts.verl.reward_managers import add_answer
-from grpo_plugins.hosts.verl.reward_plugins import add_row
 from grpo_plugins.hosts.verl.rollout.reward_request import RewardRequest
+from grpo_plugins.hosts.verl.sources.rewards import Rewards
 
 RESTART_GRACE = 10
 """Seconds past the limit before a worker in which nothing finishes counts as frozen."""
@@ -62,9 +61,11 @@ def time_limited(function: Callable, seconds: float) -> Callable:
 class GuardedRewardWorker(RewardLoopWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._limit, manager = self.config.reward_timeout, self.reward_manager
-        if self._limit and getattr(manager, "compute_score", None):
-            manager.compute_score = time_limited(manager.compute_score, self._limit)
+        self._limit = self.config.reward_timeout
+        self.reward_manager: Any = Rewards(self.config, self.input_tokenizer, self.reward_manager)
+        for manager in self.reward_manager.managers.values():
+            if self._limit and getattr(manager, "compute_score", None):
+                manager.compute_score = time_limited(manager.compute_score, self._limit)
         self._started = self._ended = 0
         self._watchdog: asyncio.Task | None = None
 
@@ -72,8 +73,6 @@ class GuardedRewardWorker(RewardLoopWorker):
         if self._limit and not self._watchdog:
             self._watchdog = asyncio.create_task(self._watch())
             await asyncio.sleep(0)
-        add_row(data, self.config)
-        add_answer(data, self.input_tokenizer)
         self._started += 1
         try:
             return await super().compute_score(data)

@@ -17,8 +17,10 @@ from grpo_plugins.hosts.verl.settings import ACTOR, CORRECTION, FSDP, MODEL, ROL
 from grpo_plugins.provenance import (
     FILES,
     LENGTH,
+    MIXTURE,
     PROMPTING,
     REWARD,
+    SOURCE_FILES,
     TEMPLATE,
     TRAINING_DATA,
     differing,
@@ -27,7 +29,7 @@ from grpo_plugins.provenance import (
 )
 from grpo_plugins.toys.assets import toy_name
 
-INPUTS = (TRAINING_DATA, TEMPLATE, *REWARD, *PROMPTING)
+INPUTS = (TRAINING_DATA, TEMPLATE, *MIXTURE, *REWARD, *PROMPTING)
 # The saved place in the data means something else if one of these differs.
 DATA_ORDER = [
     f"data.{name}"
@@ -137,7 +139,7 @@ def _run_json(config: DictConfig) -> dict[str, Any]:
 
 
 def data_starts_again(changed: dict[str, str]) -> bool:
-    return bool(changed.keys() & {TRAINING_DATA, *DATA_ORDER})
+    return bool(changed.keys() & {TRAINING_DATA, SOURCE_FILES, *DATA_ORDER})
 
 
 def resume_problems(config: DictConfig, method: Method) -> list[str]:
