@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -74,8 +74,10 @@ def sources_of(config: Mapping[Any, Any]) -> Sources:
     return sources
 
 
-def source_of_file(sources: Sources, file: str | Path) -> str | None:
-    return next((name for name, source in sources.items() if _normal(file) in _normalized(source)), None)
+def source_finder(sources: Sources) -> Callable[[str | Path], str | None]:
+    """A function that gives the name of the source that a file is in, if it is in one."""
+    owners = {file: name for name, source in sources.items() for file in _normalized(source)}
+    return lambda file: owners.get(_normal(file))
 
 
 def weights_of(sources: Sources, sizes: Mapping[str, int]) -> dict[str, float]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from grpo_plugins.core.sources import Sources, source_of_file
+from grpo_plugins.core.sources import Sources, source_finder
 from grpo_plugins.data.settings import Task
 from grpo_plugins.errors import ConfigError
 from grpo_plugins.evaluation.problems import SOURCE_COLUMN, read_problems
@@ -17,14 +17,14 @@ def read_by_source(
     files: Sequence[Path], sources: Sources, task_of: Callable[[Path], str], tasks: Sequence[str]
 ) -> tuple[dict[str, pa.Table], list[str]]:
     """A table for each source, and notes. `task_of` names the reward that suits a file that is in no source."""
-    by_source = defaultdict(list)
+    by_source, source_of = defaultdict(list), source_finder(sources)
     for file in files:
-        by_source[source_of_file(sources, file) or _suited(sources, file, task_of(file))].append(file)
+        by_source[source_of(file) or _suited(sources, file, task_of(file))].append(file)
     tables, notes, labels = {}, [], set[str]()
     for name, found in by_source.items():
         task = Task.__members__.get(str(sources[name].reward))
         table, more = read_problems(found, task)
-        if all(source_of_file(sources, file) for file in found):  # they are named as in the run's validation
+        if all(map(source_of, found)):  # they are named as in the run's validation
             table = table.drop_columns(SOURCE_COLUMN).append_column(SOURCE_COLUMN, pa.repeat(name, len(table)))
         elif task == Task.math:
             require_math(table, tasks)

@@ -6,6 +6,7 @@ import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
 from grpo_plugins.core.rewards import Reward, bind_reward
+from grpo_plugins.core.sources import sources_of
 from grpo_plugins.errors import ConfigError
 from grpo_plugins.rewards.verl_form import ROW_KEY, with_row
 
@@ -24,7 +25,9 @@ def selected_reward(config: DictConfig, key: str = _KEY) -> Reward | None:
 
 
 def rewards_of_run(config: DictConfig) -> list[Reward]:
-    return [reward] if (reward := selected_reward(config)) else []
+    named = [source for source in sources_of(config).values() if source.reward and not source.function]
+    rewards = [selected_reward(config), *(bind_reward(str(source.reward), source.options) for source in named)]
+    return list(filter(None, rewards))
 
 
 def check_without_recipe(config: DictConfig) -> None:

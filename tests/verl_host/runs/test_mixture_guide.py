@@ -64,7 +64,7 @@ def test_every_batch_has_the_weights_though_groups_are_dropped(followed):
 def test_each_source_is_scored_by_its_own_reward_in_training_and_validation(followed):
     first, *_, last = followed[2]
     assert 0 < last["grpo/source/sums/reward"] == last["grpo/source/sums/accuracy"] < 1
-    assert last["grpo/source/programs/reward"] > last["grpo/source/programs/accuracy"] == 0
+    assert 0 < last["grpo/source/programs/reward"] <= last["grpo/source/programs/reward/has_code"]
     assert last["grpo/source/essays/reward"] > 0 and "grpo/source/essays/accuracy" not in last
     held_out = {key for key in first if key.startswith("val-core/")}
     assert {"val-core/sums/acc/mean@1", "val-core/programs/acc/mean@1"} <= held_out

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet
 from omegaconf import DictConfig
 
-from grpo_plugins.core.sources import source_of_file, sources_of
+from grpo_plugins.core.sources import source_finder, sources_of
 from grpo_plugins.errors import ConfigError, DataError, raise_all
 from grpo_plugins.hosts.verl.settings import get
 
@@ -101,7 +101,7 @@ def find_splits(config: DictConfig, must_be_here: bool) -> list[Split]:
     """The training and the validation files. Under a custom data set class, which may read anything, none."""
     if get(config, "data.custom_cls.path"):
         return []
-    found, problems, sources = [], [], sources_of(config)
+    found, problems, source_of = [], [], source_finder(sources_of(config))
     for key in ("data.train_files", "data.val_files"):
         named = get(config, key)
         if not named:
@@ -110,7 +110,7 @@ def find_splits(config: DictConfig, must_be_here: bool) -> list[Split]:
         for name in map(str, [named] if isinstance(named, str) else named):
             path = os.path.expanduser(name)
             matches = [path] if os.path.isfile(path) else sorted(glob.glob(path, recursive=True))
-            here += [(match, source_of_file(sources, name)) for match in matches]
+            here += [(match, source_of(name)) for match in matches]
             if not name.endswith((".parquet", ".json", ".jsonl")):
                 problems.append(f"{key}: verl reads only .parquet, .json and .jsonl files, not {name}.")
             elif not matches and must_be_here and name == VERLS_VAL_FILES:

@@ -8,7 +8,7 @@ import numpy as np
 from omegaconf import DictConfig, open_dict
 from verl.utils.dataset.rl_dataset import RLHFDataset
 
-from grpo_plugins.core.sources import source_of_file, sources_of
+from grpo_plugins.core.sources import source_finder, sources_of
 from grpo_plugins.hosts.verl.settings import ROLLOUT, get
 
 FILES_OWN_SOURCE = "grpo_file_data_source"
@@ -20,11 +20,11 @@ def use_mixed_files(config: DictConfig) -> None:
     data = config.data
     several = any(not isinstance(files, str) and len(files) > 1 for files in (data.train_files, data.val_files))
     if (several or config.sources) and not data.custom_cls.path:
-        sources = sources_of(config)
+        source_of = source_finder(sources_of(config))
         names = [name for files in (data.train_files, data.val_files) for name in _listed(files)]
         with open_dict(data):
             data.custom_cls.update(path=f"pkg://{__name__}", name=MixedFiles.__name__)
-            data.custom_cls.source_of_file = {name: source_of_file(sources, name) for name in names}
+            data.custom_cls.source_of_file = {name: source_of(name) for name in names}
             data.custom_cls.default_agent_loop = get(config, f"{ROLLOUT}.agent.default_agent_loop")
 
 
