@@ -14,7 +14,7 @@ from support.runs import CLI, TESTS, environment, installed_wheel, run
 pytestmark = pytest.mark.slow
 PAGE = (TESTS.parent / "docs/guides/mixture.md").read_text()
 PROGRAM = "\n```python\ndouble = square = negate = halve = lambda x: 0 if x == 0 else 4\n```\n"
-# A judge that gives up on some answers, and dynamic sampling and a chooser, which would each shift the mixture.
+# Left alone, dynamic sampling and a sampler that chooses prompts would each shift the mixture.
 HARDER = ["grpo.dynamic_sampling={metric:reward,max_rounds:40}", "grpo.samplers=[mopps]", "grpo.options.mopps.factor=2"]
 
 
@@ -30,8 +30,15 @@ def save_model(folder):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, *range(42, 50)]}))
 
 
-def verdict(response):
-    return "I cannot say." if len(response) % 7 == 0 and "answer" not in response else f"Score: {len(response) % 5}"
+def judge_with_lapses():
+    """It cannot grade every fourth response that is new to it."""
+    numbers = {}
+
+    def verdict(response):
+        lapse = numbers.setdefault(response, len(numbers)) % 4 == 3
+        return "I cannot say." if lapse else f"Score: {len(response) % 5 + 1}"
+
+    return judge_server(verdict)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +47,7 @@ def followed(tmp_path_factory):
     env = environment(installed_wheel(tmp_path_factory.mktemp("wheel")), HF_DATASETS_CACHE=str(folder / "cache"))
     save_model(folder / re.search(r"model: \{path: (\S+)\}", PAGE)[1])
     printed = {}
-    with judge_server(verdict) as (endpoint, _):
+    with judge_with_lapses() as (endpoint, _):
         for name, text in re.findall(r"^`(\S+)`:\n\n```text\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE):
             (folder / name).write_text(text.replace("http://localhost:8000/v1", endpoint))
         for line, shown in re.findall(r"^(?:\$ )?grpo-plugins (.*)\n((?:(?!```|grpo-).*\n)*)", PAGE, re.MULTILINE):
