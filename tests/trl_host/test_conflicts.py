@@ -114,3 +114,9 @@ def test_another_trl_version_is_refused(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "1.22.0")
     with pytest.raises(ConfigError, match=r"trl 1\.22\.0 is installed.*trl 1\.21\.0"):
         importlib.reload(adapter)
+
+
+def test_a_recipe_with_sources_is_refused(folder, tmp_path):
+    (tmp_path / "mix.yaml").write_text("defaults: [grpo, _self_]\nsources: {a: {files: a.parquet, reward: math}}")
+    with pytest.raises(ConfigError, match="`sources`, which only verl reads"):
+        build(folder, str(tmp_path / "mix.yaml"))
