@@ -17,7 +17,10 @@ def exported_model(checkpoint: Path) -> Path | None:
 
 
 def _holds_an_adapter(shard: Path) -> bool:
-    """verl 0.9.1 saved a LoRA run's weights under PEFT's names, for which `from_pretrained` makes up random ones."""
+    """Whether a file of weights has LoRA tensors.
+
+    verl 0.9.1 saved a LoRA run's weights under PEFT's names, for which `from_pretrained` makes up random ones.
+    """
     from safetensors import SafetensorError, safe_open
 
     # Whoever loads a damaged file will say what is wrong with it.

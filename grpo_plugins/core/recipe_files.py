@@ -200,7 +200,7 @@ class _CheckedFiles(ConfigRepository):
         return loaded
 
     def _is_hosts(self, entry: object) -> bool:
-        """A choice in one of verl's groups, such as `override /model_engine: megatron`, says nothing of the method."""
+        """Whether a `defaults` entry chooses in one of verl's groups, as `override /model_engine: megatron` does."""
         if not isinstance(entry, GroupDefault) or not (entry.override or entry.package):
             return False
         return not self.group_exists(str(entry.group).lstrip("/"))

@@ -10,7 +10,10 @@ _LONGEST_EXAMPLE = 300
 
 
 def from_inputs_and_outputs(cases: dict[str, Any], question: str) -> list[Any]:
-    """APPS's layout: standard input and output, or with `fn_name` a function's arguments and results."""
+    """Make tests from APPS's layout.
+
+    It has standard input and output, or with `fn_name` a function's arguments and results.
+    """
     inputs, outputs = cases.get("inputs"), cases.get("outputs")
     if not (isinstance(inputs, list) and isinstance(outputs, list) and len(inputs) == len(outputs)):
         raise DataError(f"the tests must have as many inputs as outputs, not {cases!r:.60}.")
@@ -41,7 +44,10 @@ def _with_number_keys(argument: Any) -> Any:
 
 
 def from_check_function(test: str, entry_point: str, prompt: str) -> list[str]:
-    """HumanEval's layout: a module with `check(candidate)`, which may use the prompt's other functions."""
+    """Make tests from HumanEval's layout.
+
+    It is a module with `check(candidate)`, which may use the prompt's other functions.
+    """
     module = _parsed(test)
     check = next((node for node in module if isinstance(node, ast.FunctionDef) and node.name == "check"), None)
     if check is None or len(check.args.args) != 1:
@@ -74,7 +80,10 @@ def _one_by_one(setup: list[ast.stmt], body: list[ast.stmt]) -> list[str]:
 
 
 def _helpers(prompt: str, entry_point: str, test: list[ast.stmt]) -> list[ast.stmt]:
-    """The prompt's other functions, if the test uses one. It must not get them from the program that it judges."""
+    """Return the prompt's other functions, if the test uses one.
+
+    The test must not get them from the program that it judges.
+    """
     try:
         rest = [node for node in _parsed(prompt) if getattr(node, "name", None) != entry_point]
     except DataError:  # The prompt is prose.

@@ -191,7 +191,10 @@ class MathReader(TaskReader):
 
 
 def _is_finished_prompt(row: Row) -> bool:
-    """verl shows the model nothing but `prompt`, so the other columns of its files are not part of the question."""
+    """Whether the row is in verl's format.
+
+    verl shows the model nothing but `prompt`, so the other columns of its files are not part of the question.
+    """
     return "reward_model" in row.values and "prompt" in row.values
 
 

@@ -33,10 +33,10 @@ class ScoredRows:
     truncated: Any
     columns: Columns
     temperatures: Any
-    """None or NaN where it is not known."""
+    """Each row's sampling temperature: None or NaN where it is not known."""
     wordings: Tensor
     trained_tokens: Tensor | None = None
-    """Given where some of a response's tokens, such as a tool's, are not trained on."""
+    """Each row's number of trained tokens. It is given where some tokens, such as a tool's, are not trained on."""
     episode_ids: Sequence[Hashable] | None = None
     own_tokens: Tensor | None = None
     """The tokens that the model sampled. Given where they are more than the trained ones, as after rejection."""
@@ -47,7 +47,10 @@ class ScoredRows:
 def plan_rollout(
     method: Method, rows: ScoredRows, updates: int, drop_dead_rows: bool, step: int | None, seed: int = 0
 ) -> UpdatePlan:
-    """`seed` is the run's. With `step`, it decides which dead rows run under `kl_row_share`."""
+    """Turn a rollout's rewards into its updates.
+
+    The run's `seed`, with `step`, decides which dead rows run under `kl_row_share`.
+    """
     trained = rows.lengths if rows.trained_tokens is None else rows.trained_tokens
     own = trained if rows.own_tokens is None else rows.own_tokens
     lengths = own * (trained > 0)  # a row with nothing to train on is a filler

@@ -16,14 +16,19 @@ IGNORED = -100
 
 
 def split_into_steps(rows: Tensor, lengths: Tensor, steps: int, rows_per_step: int) -> list[Tensor]:
-    """The rows of each accumulation step that is needed, by length so that little is padding. At least one step."""
+    """Split rows into as few accumulation steps as they need, and at least one.
+
+    They go by length, so that little is padding.
+    """
     needed = min(max(math.ceil(len(rows) / rows_per_step), 1), steps)
     return list(rows[lengths[rows].argsort(descending=True, stable=True)].tensor_split(needed))
 
 
 @dataclass
 class MicroBatch:
-    """Each prompt and response is one right-padded row, so that no position depends on the other rows.
+    """The rows of one forward pass.
+
+    Each prompt and response is one right-padded row, so that no position depends on the other rows.
 
     The tensors of log-probs are `[rows, width - 1]`: entry i is for token i + 1.
     """
@@ -36,7 +41,7 @@ class MicroBatch:
     rollout_log_probs: Tensor
     columns: dict[str, Tensor]
     old_log_probs: Tensor | None = None
-    """None if the weights have not changed since the rollout."""
+    """The old policy's log-probs, or None if the weights have not changed since the rollout."""
     ref_log_probs: Tensor | None = None
 
     @classmethod
@@ -50,7 +55,7 @@ class MicroBatch:
         multiple: int | None,
         device: torch.device,
     ) -> "MicroBatch":
-        """Without responses it is one masked row: every process must run each pass."""
+        """Build a micro-batch. With no responses it is one masked row, since every process must run each pass."""
         if not responses:
             advantages = weights = torch.zeros(1)
         filler = (np.array([pad_id] * 2), np.zeros(0), np.zeros(0))
@@ -80,7 +85,7 @@ class MicroBatch:
         )
 
     def score(self, model: Any) -> Any:
-        """`log_probs` and `entropy`, from the head that TRL has added to the model."""
+        """Run the model, and return the `log_probs` and `entropy` of the head that TRL has added to it."""
         labels = self.input_ids.clone()
         labels[:, 1:].masked_fill_(~self.mask, IGNORED)
         return model(input_ids=self.input_ids, attention_mask=self.attention_mask, labels=labels, fused_lm_head=True)

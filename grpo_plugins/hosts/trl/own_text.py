@@ -17,7 +17,10 @@ class OwnText(NamedTuple):
 
 
 def own_texts(completions: list, log_extra: Callable, columns: Mapping[str, Any]) -> list[OwnText]:
-    """TRL passes neither the tokenizer nor the templated prompts, but `log_extra` is a method of its trainer."""
+    """Return what the model wrote in each completion.
+
+    TRL passes neither the tokenizer nor the templated prompts, but `log_extra` is a method of its trainer.
+    """
     trainer = getattr(log_extra, "__self__", None)
     if not isinstance(trainer, GRPOTrainer) or trainer.tools:  # with tools, TRL has parsed each turn into a message
         return [OwnText(_of_the_assistant(completion)) for completion in completions]

@@ -9,7 +9,7 @@ from grpo_plugins.errors import DataError
 
 
 def one_value_a_row(logged: Mapping[str, list], rows: int, read: Collection[str]) -> dict[str, list]:
-    """Several functions may report one name. They fill in each other's gaps, and a second opinion gets a number.
+    """Merge the columns that have the same name. If they disagree, store the second as `NAME_2`.
 
     `read` holds the names that the method depends on, for which a second opinion is an error.
     """

@@ -25,7 +25,9 @@ def reward_function(
     *,
     options: Mapping[str, Any] | None = None,
 ) -> RewardFunction:
-    """`score` names an installed reward, or is a function `(data_source, solution_str, ground_truth, extra_info)`.
+    """Make a reward function for TRL.
+
+    `score` names an installed reward, or is a function `(data_source, solution_str, ground_truth, extra_info)`.
 
     That returns a number, or a dict with a `score`, whose other keys become columns that plugins and dynamic sampling
     can read. By default, a function is called from one thread and an installed reward from many `threads`.
@@ -74,7 +76,10 @@ def _for_trl(
 
 
 def _costing_one_row(score: Callable[..., Any]) -> Callable[..., Any]:
-    """TRL would end the run at the first error, such as that of a judge which did not answer."""
+    """Wrap a score function so that an error costs only its row.
+
+    TRL would end the run at the first error, such as that of a judge which did not answer.
+    """
 
     def guarded(**arguments: Any) -> Any:
         try:

@@ -19,15 +19,15 @@ from grpo_plugins.hosts.common.rollout_plan import ScoredRows
 class Response:
     draw: Draw
     prompt_ids: np.ndarray
-    """What the response is scored on: under an anchor, the original wording."""
+    """The prompt that the response is scored on: under an anchor, the original wording."""
     ids: np.ndarray
     log_probs: np.ndarray
-    """The sampler's."""
+    """The sampler's log-prob of each token."""
     truncated: bool
     reward: float
-    """NaN if no reward function scored it."""
+    """The total reward, or NaN if no reward function scored the response."""
     rewards: list[float]
-    """One per reward function."""
+    """The result of each reward function."""
     columns: dict[str, Any]
     """What the reward functions passed to `log_extra`."""
     text: tuple[Any, Any] | None

@@ -32,7 +32,10 @@ T = TypeVar("T")
 
 
 def agreed(value: T) -> T:
-    """The first process's value. TRL seeds each process differently, so a plugin that uses chance would diverge."""
+    """Return the first process's value.
+
+    TRL seeds each process differently, so a plugin that uses chance would diverge.
+    """
     return broadcast_object_list([value])[0]
 
 
@@ -58,7 +61,10 @@ class Sampling(GRPOTrainer):
         return groups, metrics | {"grpo/rollouts": sum(len(group.responses) for group in sampled)}
 
     def _replace_ties(self, first_round: list[SampledPrompt]) -> tuple[list[SampledPrompt], list[SampledPrompt]]:
-        """Every group sampled, and the mixed ones. The added prompts depend only on the seed and the step."""
+        """Replace tied groups, and return every group sampled and the mixed ones.
+
+        The added prompts depend only on the seed and the step.
+        """
         dynamic, data, wanted = self.method.config.dynamic_sampling, self.train_dataset, len(first_round)
         assert dynamic is not None
         chance = random.Random(derive_seed(self.args.seed, self.state.global_step, "refill"))

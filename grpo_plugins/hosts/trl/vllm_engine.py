@@ -16,14 +16,20 @@ def is_colocated(trainer: Any) -> bool:
 
 
 def follow_seed(generation: Any, seed: int) -> None:
-    """TRL seeds vLLM by the process's number alone, and vLLM then resets the generators that it samples from."""
+    """Seed vLLM from the run's seed.
+
+    TRL seeds vLLM by the process's number alone, and vLLM then resets the generators that it samples from.
+    """
     engine = generation.accelerator.process_index // generation.tensor_parallel_size
     set_seed(derive_seed(seed, engine) % 2**32)
 
 
 @contextmanager
 def settings_per_draw(generation: Any, draws: Sequence[Draw], seeded: bool) -> Iterator[None]:
-    """TRL gives all prompts one set of sampling parameters, where vLLM also takes one for each."""
+    """Give each draw its own temperature and seed.
+
+    TRL gives all prompts one set of sampling parameters, where vLLM also takes one for each.
+    """
     if (size := generation.tensor_parallel_size) > 1:  # the engine gets the prompts of all the processes that share it
         first = generation.accelerator.process_index // size * size
         draws = gather_object(list(draws))[first * len(draws) : (first + size) * len(draws)]
@@ -48,7 +54,10 @@ def at_temperature(generation: Any, temperature: float) -> Iterator[None]:
 
 @contextmanager
 def kept_awake(generation: Any) -> Iterator[None]:
-    """In sleep mode TRL discards vLLM's weights after each call, and the next call has to load them again."""
+    """Keep vLLM awake through a rollout.
+
+    In sleep mode TRL discards vLLM's weights after each call, and the next call has to load them again.
+    """
     with _replaced(generation, "sleep", lambda: None):
         yield
     generation.sleep()

@@ -63,7 +63,7 @@ def _uses_local_parts(config: DictConfig) -> bool:
 
 
 def _check_and_prepare(config: DictConfig) -> None:
-    """The imports come late, since they reach into verl's and Ray's internals."""
+    """Check the run, and prepare its Ray. The imports come late, since they reach into verl's and Ray's internals."""
     if "grpo" in config or _uses_local_parts(config):
         require_allowed("verl", verl.__version__)
         from grpo_plugins.hosts.verl.local.platform import select_platform
@@ -87,7 +87,7 @@ def _check_and_prepare(config: DictConfig) -> None:
 
 
 def _job_variables(config: DictConfig) -> dict[str, str]:
-    """Those that verl gives its workers, and that Python or PyTorch read as they start."""
+    """Return the variables that verl gives its workers, and that Python or PyTorch read as they start."""
     variables = dict(OmegaConf.select(config, "ray_kwargs.ray_init.runtime_env.env_vars") or {})
     rollout = config.actor_rollout_ref.rollout
     return variables | {"PYTHONHASHSEED": str(rollout.seed)} if rollout.full_determinism else variables

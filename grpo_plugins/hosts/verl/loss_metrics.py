@@ -10,7 +10,10 @@ VERL_NAMES = {
 
 
 def verl_metric_names(means: Mapping[str, float]) -> dict[str, float]:
-    """Ours start with `grpo/`. What verl also logs keeps verl's name, so that dashboards go on working."""
+    """Give a loss's metrics their names.
+
+    Ours start with `grpo/`, and what verl also logs keeps verl's name, so that dashboards go on working.
+    """
     metrics = {VERL_NAMES.get(name, f"grpo/{name}"): value for name, value in means.items()}
     if means.keys() >= {"clip_q1", "clip_q3", "clip_q4"}:
         metrics["actor/pg_clipfrac"] = means["clip_q1"] + means["clip_q3"]

@@ -50,7 +50,7 @@ def overlaps(config: DictConfig, method: Method) -> list[Overlap]:
 
 
 def as_in_force(config: DictConfig, method: Method) -> DictConfig:
-    """A copy for people to read, in which these keys say what the method does."""
+    """Return a copy of the config for people to read, in which verl's keys say what the method does."""
     shown = copy.deepcopy(config)
     for overlap in overlaps(config, method):
         OmegaConf.update(shown, overlap.key, overlap.agreeing[0])
@@ -58,7 +58,7 @@ def as_in_force(config: DictConfig, method: Method) -> DictConfig:
 
 
 def _same(config: DictConfig, key: str, agreeing: list[Any], *ours: str) -> Overlap:
-    """For a key whose value means the same in our keys."""
+    """Return the overlap for a key whose value means the same in our keys."""
     return Overlap(key, agreeing, dict.fromkeys(ours, get(config, key)))
 
 

@@ -28,7 +28,10 @@ def written(value: Any) -> str:
 
 
 def skippable(check: Callable[..., Iterable[str]]) -> Callable[..., list[str]]:
-    """For a rule that was read from an engine's source, which another release may change. `skip_checks` names it."""
+    """Let `skip_checks` turn a check off.
+
+    It is for rules read from an engine's source, which another release may change.
+    """
     key = f"skip_checks.{check.__name__}"
 
     @functools.wraps(check)

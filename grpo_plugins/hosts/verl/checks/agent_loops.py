@@ -29,7 +29,10 @@ _MAY_REGISTER = (
 
 
 def agent_loop_problems(config: DictConfig, splits: list[Split], must_be_here: bool) -> Iterator[str]:
-    """Call it after loading the model's files, which imports `external_lib` and so registers its loops."""
+    """Yield the names and files that verl will not find.
+
+    Call it after loading the model's files, which imports `external_lib` and so registers its loops.
+    """
     missing = [key for key in (_LIST, *_TOOL_FILES) if get(config, key) and not _exists(get(config, key))]
     if must_be_here:
         yield from (f"{key}: there is no file {get(config, key)}." for key in missing)

@@ -32,7 +32,10 @@ ADDITIONS = ("samplers", "shapers", "advantage_shapers", "kl", "rollout_weight_c
 
 
 def without_recipe(config: DictConfig) -> DictConfig | None:
-    """The same command composed again. None outside Hydra, and if the recipe is part of the user's own config."""
+    """Compose the same command without its recipe.
+
+    Return None outside Hydra, or if the recipe is part of the user's own config.
+    """
     typed, choices = command_line(config), config.hydra.runtime.choices
     recipes = [line for line in typed if key_of(line) in ("recipe", "papers", OWN_RECIPE)]
     if not GlobalHydra.instance().is_initialized() or not any(line.startswith("+") for line in recipes):
@@ -50,7 +53,7 @@ def without_recipe(config: DictConfig) -> DictConfig | None:
 
 
 def replaced_choices(config: DictConfig, before: DictConfig, typed: Collection[str]) -> Iterator[str]:
-    """A recipe added on the command line beats the user's own config files."""
+    """Refuse a value in the user's own config files that a recipe on the command line would replace."""
     for key, defaults in SET_BY_RECIPES.items():
         theirs, ours = get(before, key), get(config, key)
         if key not in typed and theirs not in (*defaults, ours):

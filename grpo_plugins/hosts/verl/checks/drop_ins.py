@@ -41,7 +41,10 @@ def _model(config: DictConfig) -> list[str]:
 
 
 def _equal_samples(config: DictConfig, chosen: Mapping[str, str]) -> Iterator[str]:
-    """Only a recipe gives each request a seed and an id of its own. The user's own agent code may do the same."""
+    """Refuse settings that would make a group's responses equal.
+
+    Only a recipe gives each request a seed and an id of its own. The user's own agent code may do the same.
+    """
     engine, agent = get(config, f"{ROLLOUT}.name"), get(config, f"{ROLLOUT}.agent")
     if engine not in ("vllm", "sglang") or agent.get("agent_loop_manager_class") or _has_own_loop(config):
         return

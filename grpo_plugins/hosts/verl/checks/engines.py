@@ -18,7 +18,7 @@ from grpo_plugins.hosts.verl.learner.lean.delta_net import CONVOLUTION, DELTA_RU
 from grpo_plugins.hosts.verl.settings import ACTOR, FSDP, MODEL, ROLLOUT, attention_of, get, sequence_ranks, uses_lora
 
 VLLM_TEMPERATURES = (0.01, 2.0)
-"""vLLM silently raises a lower one, and rejects each request with a higher one."""
+"""The range of temperatures that vLLM takes. It silently raises a lower one, and rejects a higher one."""
 VLLM_LORA_RANK = 512
 SGLANG_DETERMINISM = f"{ROLLOUT}.engine_kwargs.sglang.enable_deterministic_inference"
 RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
@@ -35,7 +35,10 @@ def engine_problems(config: DictConfig, method: Method) -> list[str]:
 
 
 def unsent_adapter(config: DictConfig) -> Iterator[str]:
-    """verl sends an adapter only to a rollout on the learner's own GPUs. Other backends get the base weights."""
+    """Refuse a LoRA adapter that the rollout would never get.
+
+    verl sends an adapter only to a rollout on the learner's own GPUs. Other backends get the base weights.
+    """
     backend, merge = get(config, f"{ROLLOUT}.checkpoint_engine.backend"), f"{MODEL}.lora.merge"
     if trainer_mode(config) == "separate_async" and uses_lora(config) and not get(config, merge):
         yield (
@@ -45,7 +48,10 @@ def unsent_adapter(config: DictConfig) -> Iterator[str]:
 
 
 def _server_places(config: DictConfig, method: Method) -> Iterator[str]:
-    """Requests that wait out an update hold the server's places. If they hold all, it is never woken."""
+    """Refuse a server with too few places for requests.
+
+    Requests that wait out an update hold the server's places. If they hold all, it is never woken.
+    """
     key, trainer = f"{ROLLOUT}.ray_actor_max_concurrency", method.config.trainer
     if trainer == "sync":
         return
@@ -78,7 +84,10 @@ def vllm_temperature(config: DictConfig, method: Method) -> Iterator[str]:
 
 
 def _sampler_temperatures(config: DictConfig, method: Method) -> list[float]:
-    """Those of the first round for a made-up prompt. Samplers that read a column cannot be asked without data."""
+    """Return the first round's temperatures for a made-up prompt.
+
+    Samplers that read a column cannot be asked without data.
+    """
     asked = [part.name for part in method.parts.draw_samplers if part.traits.temperatures and not part.traits.columns]
     samplers = Method.from_config({"samplers": asked, "options": method.config.options})
     draws = samplers.draws(Prompt([{"role": "user", "content": "?"}], get(config, f"{ROLLOUT}.n")), step=1)
@@ -114,7 +123,10 @@ def sglang_seeds(config: DictConfig) -> Iterator[str]:
 
 @skippable
 def sglang_hybrid_replicas(config: DictConfig) -> Iterator[str]:
-    """A replica that goes back to training should reject late requests. SGLang holds them until the next step."""
+    """Refuse a switch of replicas that would hang a step.
+
+    A replica that goes back to training should reject late requests. SGLang holds them until the next step.
+    """
     switch, sampler = "trainer.v1.separate_async.hybrid_rollout.enable_switch", config.trainer.v1.sampler
     lends = get(config, switch) and get(config, "actor_rollout_ref.hybrid_engine")
     waits = sampler.max_off_policy_strategy == "wait" and sampler.max_off_policy_threshold is not None
@@ -161,7 +173,10 @@ def ulysses_attention(config: DictConfig) -> Iterator[str]:
 
 @skippable
 def architecture(config: DictConfig, model: Mapping[str, Any]) -> Iterator[str]:
-    """`model` is the language model's Hugging Face config as a dict."""
+    """Refuse a model that these settings would run wrongly.
+
+    `model` is the language model's Hugging Face config as a dict.
+    """
     if model.get("model_type") == "gemma2" and get(config, f"{ACTOR}.strategy") == "megatron":
         yield (
             "Gemma-2 is not supported on Megatron: Megatron-Bridge's attention for it takes no packed sequences, and "
@@ -178,7 +193,7 @@ def architecture(config: DictConfig, model: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _faults_that_a_recipe_mends(config: DictConfig, model: Mapping[str, Any], packed: bool) -> Iterator[str]:
-    """A drop-in name runs on verl's own workers."""
+    """Refuse what verl's own workers get wrong, since a drop-in name runs on them."""
     if get(config, f"{MODEL}.use_fused_kernels") and (why := next(wrong_log_probs(config, model), None)):
         yield f"verl's fused kernels give wrong log-probs: {why}. Add `{MODEL}.use_fused_kernels=false`."
     is_qwen3_5 = str(model.get("model_type")).startswith("qwen3_5")

@@ -32,7 +32,7 @@ def local_problems(config: DictConfig) -> list[str]:
 
 
 def start_problems(config: DictConfig, out: Path) -> Iterator[str]:
-    """What only `train` asks. `check` needs none of it, so it works on a login node."""
+    """Yield what would stop the run on this machine. Only `train` asks, so that `check` works on a login node."""
     address = cluster_address(config)
     if "working_dir_files" in out.parts:
         yield f"{out} is in the Ray job's working directory, which Ray deletes. Give --out a folder on shared storage."
@@ -44,13 +44,13 @@ def start_problems(config: DictConfig, out: Path) -> Iterator[str]:
 
 
 def old_vllm_here(config: DictConfig) -> list[str]:
-    """On a cluster the nodes are asked instead."""
+    """Refuse a vLLM on this machine that is too old. On a cluster the nodes are asked instead."""
     runs_here = get(config, f"{ROLLOUT}.name") == "vllm" and cluster_address(config) is None
     return vllm_version(config, version("vllm"), "this machine") if runs_here and find_spec("vllm") else []
 
 
 def _missing_devices(config: DictConfig) -> Iterator[str]:
-    """With no cluster to join, this machine must have everything."""
+    """Refuse a run that needs more GPUs or nodes than this machine has, when there is no cluster to join."""
     learner, *others = gpu_pools(config)
     beside = sum(pool.gpus for pool in others)
     needed = learner.gpus_per_node + beside

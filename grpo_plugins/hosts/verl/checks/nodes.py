@@ -20,9 +20,9 @@ from grpo_plugins.hosts.verl.settings import ACTOR, MODEL, ROLLOUT, get, method_
 
 ENGINE_PACKAGES = {"vllm": "vllm", "sglang": "sglang", "megatron": "megatron-core"}
 KERNEL_PACKAGES = ["flash-attn", "megatron-bridge", "transformer-engine"]
-"""Compared only if some node has them, since they are also installed in other ways and under other names."""
+"""The packages that are compared only if some node has them, since they are also installed under other names."""
 ANSWER_SECONDS = 600
-"""A job's runtime_env may have to be installed first."""
+"""How long a node may take to answer. A job's runtime_env may have to be installed first."""
 
 
 def cluster_address(config: DictConfig) -> str | None:
@@ -85,7 +85,10 @@ def _unfit_gpu_nodes(config: DictConfig, nodes: dict[str, dict]) -> Iterator[str
 
 
 def _too_few_gpus(config: DictConfig, nodes: dict[str, dict]) -> Iterator[str]:
-    """verl counts for one pool at a time, and for a separate rollout only after the learner has loaded."""
+    """Refuse a cluster that is too small for all the run's pools.
+
+    verl counts for one pool at a time, and for a separate rollout only after the learner has loaded.
+    """
     pools, found = gpu_pools(config), sum(facts["gpus"] for facts in nodes.values())
     if len(pools) > 1 and sum(pool.gpus for pool in pools) > found:
         needs = " and ".join(f"{pool.nodes} x {pool.gpus_per_node} for {pool.section}" for pool in pools)
@@ -93,7 +96,10 @@ def _too_few_gpus(config: DictConfig, nodes: dict[str, dict]) -> Iterator[str]:
 
 
 def _refuse_second_run(address: str) -> None:
-    """TransferQueue has one controller for a whole cluster, and verl names its partitions alike in every run."""
+    """Refuse a cluster on which another verl run is going.
+
+    TransferQueue has one controller for a whole cluster, and verl names its partitions alike in every run.
+    """
     controller = {"name": "TransferQueueController", "namespace": "transfer_queue"}
     if controller in ray.util.list_named_actors(all_namespaces=True):
         raise ConfigError(

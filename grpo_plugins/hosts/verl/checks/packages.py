@@ -10,7 +10,10 @@ from grpo_plugins.hosts.verl.checks.advice import skippable
 from grpo_plugins.hosts.verl.settings import ACTOR, FSDP, MODEL, ROLLOUT, attention_of, get
 
 OLDEST_VLLM = "0.34.0"
-"""verl accepts older ones, but its weight update imports `start_reload` from this one. Without it the run hangs."""
+"""The oldest vLLM that works.
+
+verl accepts older ones and then hangs, since its weight update imports `start_reload`.
+"""
 INSTALL = {
     "vllm": "Run: pip install 'grpo-plugins[vllm]'",
     "sglang": "Run: pip install sglang==0.5.20",
@@ -34,7 +37,7 @@ WEIGHT_SENDERS = {
 
 
 def needed_modules(config: DictConfig) -> list[str]:
-    """Those that every NVIDIA GPU node needs, each after its parent package."""
+    """Return the modules that every NVIDIA GPU node needs, each after its parent package."""
     if config.trainer.device != "cuda":
         return []
     modules = [get(config, f"{ROLLOUT}.name")]

@@ -16,7 +16,7 @@ from grpo_plugins.errors import DataError
 from grpo_plugins.hosts.verl.settings import ROLLOUT, get
 
 SAMPLE_PROMPTS, SAMPLE_BYTES = 2000, 1_500_000
-"""The most that a quick review tokenises of one split: about two seconds' work."""
+"""The most prompts and bytes that a quick review tokenises of one split: about two seconds' work."""
 
 
 def declared_tools(config: DictConfig) -> list[Any]:
@@ -38,7 +38,7 @@ class LongPrompts:
     count: int = 0
     longest: int = 0
     where: str = ""
-    """The file and row of the longest."""
+    """The file and row of the longest prompt."""
     unmeasured: int = 0
     """Prompts that may be too long, and that the sample left out."""
 
@@ -46,7 +46,10 @@ class LongPrompts:
 def find_long_prompts(
     prompts: Iterable[tuple[str, int, Any]], length: Callable[[Messages], int], limit: int, sample: bool
 ) -> LongPrompts:
-    """Takes each prompt with its file and row. A sample is the prompts with the most bytes."""
+    """Count the prompts over `limit`, each given with its file and row.
+
+    With `sample`, only those with the most bytes are measured.
+    """
     found = LongPrompts()
 
     def measured(path: str, number: int, messages: Messages) -> int:

@@ -39,7 +39,10 @@ UNLISTED = (
 
 
 def unread_keys(path: Path, content: DictConfig, config: DictConfig) -> list[str]:
-    """`content` is the file at `path` with all that it extends, and `config` a run that uses it."""
+    """Return the keys of a recipe file that verl does not read.
+
+    `content` is the file at `path` with all that it extends, and `config` a run that uses it.
+    """
     recipe: Any = OmegaConf.to_container(content)
     # The top level and the `grpo` block were checked when the file was loaded.
     known = dict.fromkeys(recipe) | _verl_settings()
@@ -47,7 +50,7 @@ def unread_keys(path: Path, content: DictConfig, config: DictConfig) -> list[str
 
 
 def unread_keys_of_packages(config: DictConfig) -> Iterator[str]:
-    """The same for the files of other packages that Hydra chose."""
+    """Yield the keys that verl does not read in the files that Hydra chose from other packages."""
     for group in recipe_files.GROUPS:
         name = str(config.hydra.runtime.choices.get(group))
         for owner, path in recipe_files.definitions(group, name):
@@ -57,7 +60,10 @@ def unread_keys_of_packages(config: DictConfig) -> Iterator[str]:
 
 @cache
 def _verl_settings() -> Tree:
-    """The keys of every engine. Those of an engine that the run does not use have a check of their own."""
+    """Return verl's settings for every engine.
+
+    Those of an engine that the run does not use have a check of their own.
+    """
     files = Path(verl.__file__).parent.glob("trainer/config/_generated_ppo*_trainer.yaml")
     settings: Any = OmegaConf.to_container(OmegaConf.unsafe_merge(*map(OmegaConf.load, sorted(files))))
     return settings

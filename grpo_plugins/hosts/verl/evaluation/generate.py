@@ -73,7 +73,10 @@ def _generate(trainer: Any, columns: dict[str, Any], uids: list[str]) -> KVBatch
 
 
 def _responses(trainer: Any, batch: KVBatchMeta) -> dict[tuple[str, int], dict[str, Any]]:
-    """By uid and draw. An episode with several outputs is shown by its last, with the length of them all."""
+    """Return a batch's responses, by uid and draw.
+
+    An episode with several outputs is shown by its last, with the length of them all.
+    """
     if not batch.keys:
         return {}
     rows = StoredRows(batch)

@@ -22,7 +22,7 @@ TYPES_WITH_HEAD_BIAS = ("phi", "gptj", "codegen")
 
 
 def obstacles(config: DictConfig, method: Method, model: Mapping[str, Any]) -> Iterator[str]:
-    """`model` is the model's Hugging Face config as a dict."""
+    """Yield the reasons not to use the fused head. `model` is the model's Hugging Face config as a dict."""
     yield from wrong_log_probs(config, model)
     yield from need_for_whole_logits(config)
     if method.declares("own_temperature"):

@@ -25,13 +25,16 @@ class Generation:
     max_tokens: int
     seed: int
     temperature: float = 1.0
-    """0 is greedy."""
+    """The sampling temperature. 0 is greedy."""
     top_p: float = 1.0
     top_k: int = -1
     stop_tokens: frozenset[int] = frozenset()
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
-    """After temperature, top-k and top-p, like vLLM's `processed_logprobs`. Unscaled when greedy."""
+    """Each token's log-prob after temperature, top-k and top-p, like vLLM's `processed_logprobs`.
+
+    Unscaled when greedy.
+    """
 
     @property
     def finished(self) -> bool:
@@ -74,7 +77,7 @@ class Decoder:
     # Not cuDNN's kernel, which is planned anew for every shape, and so for every token.
     @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     def advance(self, newcomers: Sequence[Generation] = ()) -> None:
-        """One more token for every unfinished request."""
+        """Generate one more token for every unfinished request."""
         # Prompts of like length are read together, so that at most half of the work is padding.
         by_length = defaultdict(list)
         for request in newcomers:
@@ -85,7 +88,7 @@ class Decoder:
         self._batch = _joined(going) if going and newcomers and self._can_join else next(iter(going), None)
 
     def _start(self, requests: list[Generation]) -> _Batch | None:
-        """Reads each distinct prompt once."""
+        """Start new requests, reading each distinct prompt once."""
         prompts: dict[tuple[int, ...], int] = {}
         rows = [prompts.setdefault(tuple(request.prompt), len(prompts)) for request in requests]
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, "left").to(self._model.device)
@@ -97,7 +100,10 @@ class Decoder:
         return self._run(batch, ids, list(range(len(ids))))
 
     def _run(self, batch: _Batch, ids: Tensor, rows: list[int]) -> _Batch | None:
-        """`rows` has each request's row of `ids`. Returns the requests that go on, each with a row of its own."""
+        """Sample a token for each request, and return those that go on, each with a row of its own.
+
+        `rows` has each request's row of `ids`.
+        """
         output = self._model(
             input_ids=ids,
             attention_mask=batch.mask,
@@ -130,7 +136,7 @@ def _closed_up(requests: list[Generation]) -> list[int]:
 
 
 def _joined(batches: list[_Batch]) -> _Batch:
-    """One batch, as wide as its longest request."""
+    """Join batches into one, as wide as its longest request."""
     width, cache = max(int(batch.mask.sum(1).max()) for batch in batches), batches[0].cache
     by_depth = zip(*(batch.cache.layers for batch in batches), strict=True)
     cache.layers = [RoomyLayer.joined(list(layers), width) for layers in by_depth]

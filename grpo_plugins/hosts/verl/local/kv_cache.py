@@ -14,7 +14,10 @@ SPARE_TOKENS = 32
 
 
 class RoomyLayer(DynamicLayer):
-    """`keys` and `values` are `[rows, heads, tokens, size]`: views of tensors that have room for more tokens."""
+    """One layer's cache.
+
+    `keys` and `values` are `[rows, heads, tokens, size]`: views of tensors that have room for more tokens.
+    """
 
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         super().__init__()
@@ -24,7 +27,7 @@ class RoomyLayer(DynamicLayer):
 
     @classmethod
     def joined(cls, layers: list[Any], width: int) -> "RoomyLayer":
-        """Each is padded on the left, or loses the columns there that none of its rows uses."""
+        """Join layers into one. Each is padded on the left, or loses the columns there that none of its rows uses."""
 
         def stacked(parts: list[Tensor]) -> Tensor:
             return torch.cat([pad(part, (0, 0, width - part.shape[2], 0)) for part in parts])
@@ -50,7 +53,10 @@ class RoomyLayer(DynamicLayer):
 def decoding_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """For one new token, the heads that share a key head go in as its several queries. `sdpa` would copy the keys."""
+    """Attend over the cache.
+
+    For one new token, the heads that share a key head go in as its several queries. `sdpa` would copy the keys.
+    """
     rows, heads, tokens, size = query.shape
     if tokens > 1:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)

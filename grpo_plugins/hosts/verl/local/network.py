@@ -27,7 +27,10 @@ ENVIRONMENT = {
 
 
 def prepare_local_ray(ranks: int, job_variables: dict[str, str] | None = None) -> None:
-    """Call in the process that is about to run `ray.init` with a `cpu` or `gpu` machine's settings."""
+    """Set up a private Ray.
+
+    Call it in the process that is about to run `ray.init` with a `cpu` or `gpu` machine's settings.
+    """
     os.environ.update(ENVIRONMENT)
     if os.getenv("VERL_PLATFORM") == "cpu":
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would refuse more logical GPUs than it lists

@@ -90,6 +90,9 @@ class CpuPlatform(PlatformBase):
 
 
 def select_platform() -> None:
-    """verl's launcher chooses a platform on import, before Hydra sets the `cpu` machine's variable."""
+    """Select the CPU platform if the run asks for it.
+
+    verl's launcher chooses a platform on import, before Hydra sets the `cpu` machine's variable.
+    """
     if os.getenv("VERL_PLATFORM") == "cpu" and get_platform().device_name != "cpu":
         set_platform(CpuPlatform())

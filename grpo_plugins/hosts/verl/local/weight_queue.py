@@ -10,7 +10,10 @@ from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegist
 
 @CheckpointEngineRegistry.register("ray_queue")
 class WeightQueue(CheckpointEngine):
-    """The first training rank puts a whole model into one queue for each rollout rank, so it suits small models."""
+    """Sends weights through Ray's queues.
+
+    The first training rank puts a whole model into one queue for each rollout rank, so it suits small models.
+    """
 
     def __init__(self, bucket_size: int, is_master: bool = False) -> None:
         self._sends = is_master

@@ -42,17 +42,20 @@ class HeldGroups:
         return uid in self._closed
 
     def expect(self, uids: list[str]) -> None:
-        """The driver's first round may arrive before verl has started these prompts."""
+        """Prepare to hold these prompts, since the driver's first round may arrive before verl has started them."""
         self._groups |= {uid: asyncio.Future() for uid in uids}
         self._closed |= {uid: asyncio.Event() for uid in uids}
 
     async def hold(self, uid: str, group: Group) -> None:
-        """Returns once the driver has closed the group."""
+        """Hold a group open to further draws, until the driver closes it."""
         self._groups[uid].set_result(group)
         await self._closed[uid].wait()
 
     def forget(self, uid: str) -> None:
-        """verl is done with the prompt. If it failed before its group was held, the driver's round fails too."""
+        """Forget a prompt that verl is done with.
+
+        If it failed before its group was held, the driver's round fails too.
+        """
         if self._closed.pop(uid, None) and not self._groups[uid].done():
             self._groups[uid].set_exception(RuntimeError("A prompt failed before its first draw."))
         else:

@@ -32,6 +32,9 @@ class Anchor:
             outputs[0].prompt_ids = list(original or ())
 
     def settle(self, original: list[int] | None) -> None:
-        """The first call decides. None says that every draw of the original wording has failed."""
+        """Record the original prompt's tokens, or None if every draw of that wording has failed.
+
+        Only the first call counts.
+        """
         if not self._original.done():
             self._original.set_result(original)

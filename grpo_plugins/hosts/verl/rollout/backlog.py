@@ -10,7 +10,7 @@ import transfer_queue as tq
 from tensordict import TensorDict
 
 PARTITION = "grpo_backlog"
-"""Of TransferQueue, so that verl saves it with every checkpoint."""
+"""The partition of TransferQueue that holds the backlog, so that verl saves it with every checkpoint."""
 
 
 class Backlog:
@@ -44,7 +44,9 @@ class Backlog:
         self._failed_in_step |= {uid: step for uid in uids if uid in failed}
 
     def finish_batch(self, newest: int) -> None:
-        """`newest` is the step in which the batch's last prompt was sent to the rollout.
+        """Forget the prompts that a batch has settled.
+
+        `newest` is the step in which its last prompt was sent to the rollout.
 
         Steps can finish on earlier groups while the reward is down. So a prompt that failed is given up only once a
         later one has been trained on.

@@ -13,7 +13,7 @@ from grpo_plugins.hosts.verl.stored_rows import ordered_uid
 
 
 def number_prompts(batch: TensorDict, step: int, first_position: int) -> None:
-    """A prompt's place in its step gives its seed, and its order among the step's rows."""
+    """Number the prompts. A prompt's place in its step gives its seed, and its order among the step's rows."""
     positions = range(first_position, first_position + len(batch))
     batch["grpo_position"] = torch.tensor(positions)
     tu.assign_non_tensor_stack(batch, "uid", [ordered_uid(step, position) for position in positions])

@@ -21,7 +21,10 @@ REMEMBERED_PROMPTS = 1024
 
 
 class SharedSingleTurnLoop(SingleTurnAgentLoop):
-    """verl's loop keeps nothing between calls, so one can serve all samples, and template a group's prompt once."""
+    """verl's single-turn loop, built once.
+
+    verl's loop keeps nothing between calls, so one can serve all samples, and template a group's prompt once.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -10,7 +10,7 @@ from verl.protocol import DataProto
 
 
 class RewardRequest(NamedTuple):
-    """Each list has an entry for each of the episode's outputs."""
+    """One episode to score. Each list has an entry for each of its outputs."""
 
     prompts: list[list[int]]
     responses: list[list[int]]

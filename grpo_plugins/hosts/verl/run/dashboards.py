@@ -10,7 +10,10 @@ PROJECT = "grpo-plugins"
 
 
 def place_dashboards(config: DictConfig) -> None:
-    """Call this in the process that builds verl's loggers, which read their folders from its environment."""
+    """Name the run, and set its loggers' folders.
+
+    Call this in the process that builds verl's loggers, which read their folders from its environment.
+    """
     if not config.run_dir:
         return
     folder, trainer = Path(config.run_dir).expanduser().resolve(), config.trainer

@@ -31,7 +31,11 @@ class MetricsFile:
     """verl's file-logger format. Unlike verl's logger, it keeps the steps that a resumed run builds on."""
 
     def __init__(self, path: Path, resumed_step: int, its_metrics: dict[str, Any] | None = None) -> None:
-        """`its_metrics` are from the checkpoint. They are logged if the run ended before it could log them."""
+        """Open the log.
+
+        `its_metrics` are the resumed step's, from the checkpoint, and are logged if the run ended before it could log
+        them.
+        """
         path.parent.mkdir(parents=True, exist_ok=True)
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         kept = [line for line in lines if resumed_step and line[-1:] == b"\n" and _step(line) <= resumed_step]
@@ -52,7 +56,7 @@ def _step(line: bytes) -> int:
 
 
 def _replace(path: Path, content: bytes) -> None:
-    """What an earlier run wrote there is set aside, never lost."""
+    """Replace a file. What an earlier run wrote there is set aside, never lost."""
     if path.exists():
         if path.read_bytes() == content:
             return
@@ -81,7 +85,10 @@ def describe_run(config: DictConfig, method: Method) -> None:
 
 
 def metric_files(config: DictConfig) -> set[Path]:
-    """Where to log. It takes verl's own file logger out of the config, since that would empty its file on resuming."""
+    """Return the files to log to.
+
+    This takes verl's own file logger out of the config, since that would empty its file on resuming.
+    """
     place_dashboards(config)
     trainer, paths = config.trainer, []
     if config.run_dir:

@@ -30,7 +30,10 @@ def seed_problems(config: DictConfig, typed: Collection[str]) -> Iterator[str]:
 
 
 def apply_seed(config: DictConfig) -> None:
-    """A recipe cannot do this by interpolation, which would replace the user's own seeds even while `seed` is null."""
+    """Copy `seed` into each of verl's seeds.
+
+    A recipe cannot do this by interpolation, which would replace the user's own seeds even while `seed` is null.
+    """
     if (seed := get(config, "seed")) is not None:
         for key in KEYS:
             if get(config, key.rpartition(".")[0]) is not None:  # only one engine's section exists

@@ -20,16 +20,22 @@ TRACKER = "latest_checkpointed_iteration.txt"
 
 
 class RunState:
-    """It changes only when a batch or a step has finished, so it holds nothing of one that failed."""
+    """Our part of a checkpoint.
+
+    It changes only when a batch or a step has finished, so it holds nothing of one that failed.
+    """
 
     def __init__(self, method: Method, checkpoint: Path | None = None) -> None:
-        """A history or a state passes only to the plugin that wrote it."""
+        """Start empty, or from a checkpoint. A history or a state passes only to the plugin that wrote it."""
         record = read_record(checkpoint) if checkpoint else {}
         self._method, self.rollouts = method, record.get("rollouts", 0)
         self.metrics: dict[str, Any] = record.get("metrics", {})
-        """The last step's, in case the run ends between saving and logging them."""
+        """The last step's metrics, in case the run ends between saving and logging them."""
         self.batches: int = record.get("batches", 0)
-        """Those of the next step that have been trained on. Only `separate_async` can stop between two of them."""
+        """How many batches of the next step have been trained on.
+
+        Only `separate_async` can stop between two of them.
+        """
         self._plugins = record.get("plugins", {})
         method.state = dict(self._plugins)
 
@@ -37,7 +43,7 @@ class RunState:
             return PromptHistory(width, *(_read(checkpoint / STATE_FILE, *arrays) if checkpoint and saved else ()))
 
         self.history: PromptHistory | None = None
-        """The allocator's."""
+        """The allocator's history of each prompt."""
         self.visits: PromptHistory | None = None
         """How each prompt has gone, for the samplers that choose."""
         if (sampler := method.allocator) and sampler.traits.history:
@@ -71,7 +77,7 @@ class RunState:
 
 
 def read_record(checkpoint: Path) -> dict[str, Any]:
-    """Empty for a checkpoint with verl's files alone."""
+    """Return a checkpoint's record, which is empty if it has verl's files alone."""
     path = checkpoint / STATE_FILE
     if not path.exists():
         return {}
@@ -112,7 +118,9 @@ def latest_checkpoint_in(root: Path) -> Path | None:
 
 
 def _is_whole(checkpoint: Path) -> bool:
-    """verl ends a save with the place in the data, which is a zip archive, and then any prompts in flight.
+    """Whether a checkpoint's save was completed.
+
+    verl ends a save with the place in the data, which is a zip archive, and then any prompts in flight.
 
     TransferQueue writes those to a temporary folder, and renames it.
     """

@@ -24,7 +24,10 @@ def stop_if_asked(config: DictConfig) -> None:
 
 
 def require_idle_ranks(workers: list[Any]) -> None:
-    """A rank that fails alone leaves the others in a collective. A save would wait behind it until NCCL gives up."""
+    """Raise GrpoError unless every rank of the learner is free to save.
+
+    A rank that fails alone leaves the others in a collective. A save would wait behind it until NCCL gives up.
+    """
     idle = [worker.__ray_call__.remote(lambda _: get_torch_device().synchronize()) for worker in workers]
     try:
         ray.get(idle, timeout=LEARNER_PATIENCE)
@@ -35,7 +38,10 @@ def require_idle_ranks(workers: list[Any]) -> None:
 
 
 def free_rollout_memory(replicas: Any) -> None:
-    """Saving needs the GPUs' memory. The rollout may be asleep already, or have crashed or frozen."""
+    """Put the rollout to sleep, since saving needs the GPUs' memory.
+
+    It may be asleep already, or have crashed or frozen.
+    """
 
     def sleep() -> None:
         with contextlib.suppress(Exception):

@@ -29,7 +29,7 @@ def packed_attention(
     grpo_segments: Segments | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """Takes `[1, heads, tokens, size]` and returns `[1, tokens, heads, size]`."""
+    """Attend within each segment. It takes `[1, heads, tokens, size]` and returns `[1, tokens, heads, size]`."""
     segments = grpo_segments or _segments_of(kwargs["position_ids"])
     windowed = max(segments.keys) > (kwargs.get("sliding_window") or math.inf)
     if len(query) > 1 or windowed or any(kwargs.get(name) is not None for name in ("softcap", "s_aux")):
@@ -60,7 +60,7 @@ def _flash(
 def _segment_by_segment(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, dropout: float, scale: float | None
 ) -> Tensor:
-    """Segments of one shape go through the kernel together."""
+    """Attend without the flash kernel, with one call for all the segments of one shape."""
     pieces = query.split(segments.queries), key.split(segments.keys), value.split(segments.keys)
     by_shape = defaultdict(list)
     for number, shape in enumerate(zip(segments.queries, segments.keys, strict=True)):

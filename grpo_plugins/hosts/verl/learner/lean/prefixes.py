@@ -9,9 +9,9 @@ from tensordict import TensorDict
 class Branch(NamedTuple):
     row: int
     shared: int
-    """How many of its first tokens the row before it has too. No earlier row has more of them."""
+    """How many leading tokens this row shares with the row before it. No earlier row shares more."""
     continues: bool
-    """Whether those are the whole of that row."""
+    """Whether the shared tokens are the whole of the row before it."""
 
 
 def needed_tokens(batch: TensorDict) -> list[np.ndarray]:

@@ -22,7 +22,10 @@ HERE = Path(__file__).parent
 
 
 def start_workers_as_stand_ins(config: DictConfig) -> None:
-    """`config` still has its `hydra` section. A user's own `py_executable` stays."""
+    """Have Ray start its workers through `stand_in.py`, unless the user set `py_executable`.
+
+    `config` must still have its `hydra` section.
+    """
     ray_init = config.ray_kwargs.ray_init
     if config.hydra.job.env_set.get(MODULES_VARIABLE) and ray_init.get("address") == "local":
         stand_in = shlex.join([sys.executable, "-P", str(HERE / "stand_in.py")])
@@ -30,7 +33,7 @@ def start_workers_as_stand_ins(config: DictConfig) -> None:
 
 
 def start_server(scratch: Path, job_variables: dict[str, str]) -> None:
-    """`scratch` is a folder that only this user can enter."""
+    """Start the server that imports the modules. `scratch` is a folder that only this user can enter."""
     if not (modules := os.getenv(MODULES_VARIABLE, "").split()):
         return
     os.environ[ADDRESS_VARIABLE] = address = str(scratch / "imports")

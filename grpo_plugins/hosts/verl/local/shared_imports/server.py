@@ -19,7 +19,7 @@ MOST_FILES = 200
 
 
 def serve(listener: socket.socket, modules: list[str]) -> None:
-    """Returns only in a fork, once its script has run."""
+    """Fork for each worker that is handed over. This returns only in a fork, once its script has run."""
     gc.disable()  # imports leave no garbage to speak of, so looking for it only slows them
     # These load while Ray starts.
     import numpy
@@ -53,7 +53,10 @@ def serve(listener: socket.socket, modules: list[str]) -> None:
 
 
 def import_as_a_worker(request: dict[str, Any], modules: list[str]) -> dict[str, str]:
-    """Modules read variables on import, so this waits for the first worker's. Returns those that they have set."""
+    """Import the modules under the first worker's variables, which they read on import.
+
+    Return the variables that they have set.
+    """
     take_over_settings(request, {})
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an import may wait for a program of its own
     for module in modules:
@@ -64,7 +67,10 @@ def import_as_a_worker(request: dict[str, Any], modules: list[str]) -> dict[str,
 
 
 def fork_and_watch(connection: socket.socket, files: list[int]) -> None:
-    """Returns in the new process. The old one reports its end to the stand-in, or kills it if the stand-in dies."""
+    """Fork, and return in the new process.
+
+    The old one reports its end to the stand-in, or kills it if the stand-in dies.
+    """
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     worker = os.fork()

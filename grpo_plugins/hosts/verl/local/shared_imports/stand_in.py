@@ -8,7 +8,7 @@ from typing import NoReturn
 
 
 def hand_over(arguments: list[str]) -> NoReturn:
-    """The fork gets this process's variables, folder, import path and open files."""
+    """Have a fork of the server run the script, with this process's variables, folder, import path and open files."""
     names = os.listdir("/proc/self/fd")
     files = [int(name) for name in names if os.path.exists(f"/proc/self/fd/{name}")]  # the listing had one of its own
     request = {
