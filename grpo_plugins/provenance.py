@@ -44,7 +44,7 @@ PROMPTING = (
     "actor_rollout_ref.rollout.multi_turn.tool_config_path",
 )
 TEMPLATE = "chat_template.jinja"
-"""No key of verl's, but the file in the folder of the model that a run begins with."""
+"""The chat template's file in the folder of the model that a run begins with. It is not a key of verl's."""
 FILES = (
     TRAINING_DATA,
     VALIDATION_DATA,
@@ -105,7 +105,10 @@ def differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 def content(name: str) -> str:
-    """A file is known by its bytes, so that it may move. One that is not on this machine is known by its name."""
+    """Return a digest of a file's bytes, so that the file may move.
+
+    One that is not on this machine is known by its name.
+    """
     if toy := toy_name(name):
         return toy
     path: Path | None = Path(name.removeprefix("file://")).expanduser()
@@ -121,12 +124,15 @@ def content(name: str) -> str:
 
 
 def is_access(option: str) -> bool:
-    """Such an option says where a service is or how to get in. It changes from job to job, and may be secret."""
+    """Whether an option says where a service is or how to get in.
+
+    Such an option changes from job to job, and may be secret.
+    """
     return bool(_ACCESS.fullmatch(option))
 
 
 def schedule_depends_on_length(settings: Mapping[str, Any]) -> bool:
-    """With a decay, or a warm-up given as a ratio, a longer run has another learning rate at the same step."""
+    """Whether a longer run has another learning rate at the same step, as with a decay or a warm-up ratio."""
     optimizer = "actor_rollout_ref.actor.optim"
     schedules = (settings.get(f"{optimizer}.{key}") for key in ("lr_scheduler_type", "warmup_style", "lr_decay_style"))
     decays = any(schedule not in (None, "constant") for schedule in schedules)

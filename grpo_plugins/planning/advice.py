@@ -99,7 +99,7 @@ class _Population:
 
 
 def _smallest_size(fidelity: Callable[[int], float], target: float) -> int:
-    """Above MAX_GROUP_SIZE if none reaches the target."""
+    """Return the smallest size that reaches the target, or one above MAX_GROUP_SIZE if none does."""
     # The slack lets a size whose fidelity equals the target count, whatever the rounding.
     return 2 + bisect_left(range(2, MAX_GROUP_SIZE + 1), target - 1e-12, key=fidelity)
 

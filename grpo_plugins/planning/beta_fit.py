@@ -11,7 +11,10 @@ from grpo_plugins import theory
 
 
 class BetaFit:
-    """By moments, from the unbiased estimates of E[p] and E[p(1-p)]. Some rate must be above 0 and below 1."""
+    """A Beta distribution, fitted by moments from the unbiased estimates of E[p] and E[p(1-p)].
+
+    Some rate must be above 0 and below 1.
+    """
 
     def __init__(self, rates: np.ndarray, tries: np.ndarray, prompts: np.ndarray) -> None:
         self._mean = float(np.average(rates, weights=prompts))

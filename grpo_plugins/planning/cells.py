@@ -14,7 +14,7 @@ _THOUSANDS_OR_DECIMALS = re.compile(r"\d+(\.\d{3}|,000)")
 
 
 def number(value: Any, column: str) -> float:
-    """NaN for a missing value. A comma is a decimal comma."""
+    """Read a cell as a number, or as NaN if it is missing. A comma is a decimal comma."""
     try:
         return float(normalize("NFKC", value).replace(",", ".") if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError) as error:

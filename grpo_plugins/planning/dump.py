@@ -34,7 +34,10 @@ def is_dump(values: dict[str, Any]) -> bool:
 
 
 def read_dump(records: Iterable[Record], settings: PlanSettings) -> SolveRates:
-    """A group is one prompt at one step. Steps are never pooled, since the policy changes between them."""
+    """Read the solve rates of a dump.
+
+    A group is one prompt at one step. Steps are never pooled, since the policy changes between them.
+    """
     settings.refuse((*TABLE_OPTIONS, "tries"), "a rollout dump")
     column, rows, steps = _read_rows(records, settings)
     rows = rows[np.lexsort((rows[:, 2], rows[:, 1], rows[:, 0]))]

@@ -24,7 +24,7 @@ _ROWS_TO_JUDGE_BY = 1000
 
 
 def without_summaries(records: Iterable[Record], notes: list[str]) -> Iterator[Record]:
-    """Adds a note if it leaves any out."""
+    """Yield the rows that are not totals or averages, and add a note if any is left out."""
     suspects: dict[str, list[Record]] = defaultdict(list)
     for record in records:
         label = _label(record)
@@ -52,7 +52,10 @@ def _label(record: Record) -> str:
 
 
 def without_pandas_header(records: Iterable[Record], column: str) -> Iterator[Record]:
-    """For a bare list of numbers. pandas writes `0` above a Series that has no name, and each float with a point."""
+    """Leave pandas' header out of a bare list of numbers.
+
+    It writes `0` above a Series that has no name, and each float with a point.
+    """
     records = iter(records)
     head = list(islice(records, _ROWS_TO_JUDGE_BY))
     if head[0] != Record("line 1", {column: "0"}):

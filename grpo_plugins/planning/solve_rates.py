@@ -9,7 +9,10 @@ from grpo_plugins.errors import DataError
 
 @dataclass
 class SolveRates:
-    """Entry i stands for `prompts[i]` prompts with the solve rate `rates[i]`, measured from `tries[i]` if known."""
+    """The prompts' solve rates.
+
+    Entry i stands for `prompts[i]` prompts with the solve rate `rates[i]`, measured from `tries[i]` if known.
+    """
 
     source: str
     rates: np.ndarray

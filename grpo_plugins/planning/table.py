@@ -27,7 +27,7 @@ _MOST_IMPOSSIBLE = 0.01
 
 
 class _RateColumn(Column):
-    """Also known with a model's name in front or a unit behind: `llama8b_solve_rate`, `Pass rate (%)`."""
+    """A column of rates, which may have a model's name in front or a unit behind: `llama8b_solve_rate`, `Pass (%)`."""
 
     def matches(self, header: Iterable[str]) -> list[str]:
         bare = [(name, _PERCENT_UNIT.sub("", plain_name(name))) for name in header]
@@ -51,7 +51,10 @@ _VAGUE_COUNT = Column(("count", "counts"), required=False)
 
 
 def table_columns(settings: PlanSettings) -> dict[str, Column]:
-    """By role. Naming the rates or the counts rules out the other, and an empty name rules out its own column."""
+    """Return the columns to look for, by role.
+
+    Naming the rates or the counts rules out the other, and an empty name rules out its own column.
+    """
     choices = {
         "rate": (_RATE, "" if settings.right_column else settings.rate_column),
         "right": (_RIGHT, "" if settings.rate_column else settings.right_column),

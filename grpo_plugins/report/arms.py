@@ -21,7 +21,7 @@ class Arm:
 
     @property
     def last_step(self) -> int:
-        """The last that every seed reached."""
+        """The last step that every seed reached."""
         return min(run.last_step for run in self.runs)
 
     @property
@@ -33,7 +33,10 @@ class Arm:
 
 
 def pool_runs(names: Mapping[Run, str | None]) -> list[Arm]:
-    """Runs with different settings stay apart, even under one name. Logs, which have none, pool by name alone."""
+    """Pool runs into arms.
+
+    Runs with different settings stay apart, even under one name. Logs, which have none, pool by name alone.
+    """
     paths = short_paths(run for run, name in names.items() if not name and not run.settings)
     known = {run: run.settings for run in names if run.settings}
     known = dict(zip(known, by_content(list(known.values())), strict=True))
@@ -66,7 +69,10 @@ def short_paths(runs: Iterable[Run]) -> dict[Run, str]:
 
 
 def _split_sweep(arm: Arm) -> list[Arm]:
-    """A sweep can vary what pooling ignores, such as the length. Its arms then show as seeds that repeat."""
+    """Split an arm that holds several arms of a sweep.
+
+    A sweep can vary what pooling ignores, such as the length. Its arms then show as seeds that repeat.
+    """
     seeds = [run.seed for run in arm.runs]
     if len(set(seeds)) == len(seeds) or not all(run.path.name == f"seed-{run.seed}" for run in arm.runs):
         return [arm]
@@ -110,7 +116,7 @@ def _tell_apart(arms: Sequence[Arm], differing: Sequence[str]) -> None:
 
 
 def _short_key(key: str, others: Sequence[str]) -> str:
-    """Its last two parts, unless another key ends in them too."""
+    """Shorten a key to its last two parts, unless another key ends in them too."""
     ending = ".".join(key.split(".")[-2:])
     shared = any(other != key and other.endswith(f".{ending}") for other in others)
     return (key if shared else ending).removeprefix("grpo.")

@@ -23,7 +23,7 @@ def every_column(comparison: Comparison) -> list[Column]:
 
 
 def paper_columns(comparison: Comparison) -> list[Column]:
-    """Runs that have no benchmark at all are shown by their training reward."""
+    """Return the default columns. Runs that have no benchmark at all are shown by their training reward."""
     benchmarks = _benchmarks(comparison)
     titles = [*comparison.metrics, *(() if benchmarks else ["Reward"])]
     others = [column for column in training_columns(comparison) if column.measure.title in titles]
@@ -31,7 +31,10 @@ def paper_columns(comparison: Comparison) -> list[Column]:
 
 
 def chosen_columns(comparison: Comparison, names: Sequence[str]) -> list[Column]:
-    """A name is a benchmark, a figure such as pass@8, both as in aime/pass@8, `average` or `all`."""
+    """Return the columns that `--columns` names.
+
+    A name is a benchmark, a figure such as pass@8, both as in aime/pass@8, `average` or `all`.
+    """
     benchmarks = _benchmarks(comparison)
     by_name: dict[str, list[Column]] = defaultdict(list, all=every_column(comparison))
     for column in benchmarks:
@@ -102,7 +105,7 @@ def _way(column: Column) -> str:
 
 
 def _average(title: str, parts: list[Column]) -> Column:
-    """A run has an average at the steps where it has every benchmark."""
+    """Return the average of several columns. A run has one at the steps where it has every benchmark."""
     series = {}
     for run in parts[0].measure.series:
         if all(run in part.measure.series for part in parts):

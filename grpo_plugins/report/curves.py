@@ -13,7 +13,7 @@ CELLS = 100
 @dataclass(frozen=True)
 class Curve:
     mean: Series | None
-    """Over the stretch that every seed covers, so that it does not jump where one seed ends."""
+    """The seeds' mean, over the stretch that every seed covers, so that it does not jump where one seed ends."""
     band: tuple[Series, Series] | None
     """The lowest and the highest seed."""
     tails: list[Series]
@@ -24,7 +24,10 @@ class Curve:
 
 
 def pool(seeds: Sequence[Series], cell_width: float) -> Curve:
-    """Seeds are joined by straight lines and read at the same x, since their rollout counts differ at a step."""
+    """Pool seeds into one curve.
+
+    Seeds are joined by straight lines and read at the same x, since their rollout counts differ at a step.
+    """
     start, end = max(seed.x[0] for seed in seeds), min(seed.x[-1] for seed in seeds)
     if start > end:
         return Curve(None, None, [_thin(seed, cell_width) for seed in seeds])

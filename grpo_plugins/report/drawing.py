@@ -34,7 +34,7 @@ Ticks = Sequence[tuple[float, str]]
 
 
 def look(index: int) -> dict[str, str]:
-    """Colour is never the only difference between two arms."""
+    """Return an arm's colour, marker and dashes. Colour is never the only difference between two arms."""
     turn, place = divmod(index, len(COLOURS))
     marker = MARKERS[(place + 3 * turn) % len(MARKERS)]
     return {"colour": COLOURS[place], "marker": marker, "dash": DASHES[turn % len(DASHES)]}
@@ -60,7 +60,7 @@ class Chart:
 
     @property
     def band_opacity(self) -> float:
-        """Fainter where many overlap."""
+        """The opacity of a band, which is lower where many overlap."""
         return round(min(0.16, 0.6 / len(self.traces)), 3)
 
     def points(self) -> Iterator[tuple[Any, ...]]:
@@ -91,7 +91,10 @@ def compact(value: float, digits: int = 3) -> str:
 
 
 def draw(title: str, x_title: str, curves: Mapping[int, Curve], x_ticks: Ticks, y_ticks: Ticks, end: float) -> Chart:
-    """`curves` is by the arm's index. The x axis runs from 0 to `end`, and the y axis between its outer ticks."""
+    """Lay a chart out.
+
+    `curves` is by the arm's index. The x axis runs from 0 to `end`, and the y axis between its outer ticks.
+    """
 
     def across(x: ArrayLike) -> np.ndarray:
         return np.interp(np.asarray(x), (0, end), (LEFT, RIGHT)).round(1)

@@ -56,7 +56,7 @@ class Evaluation(BaseModel):
 
 
 def sampling_conditions(sampling: dict[str, Any]) -> dict[str, Any]:
-    """Greedy decoding reads neither top_p nor top_k."""
+    """Return the sampling settings that affect a result. Greedy decoding reads neither top_p nor top_k."""
     return sampling | {"top_p": None, "top_k": None} if sampling.get("temperature") == 0 else sampling
 
 

@@ -22,7 +22,10 @@ _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=w
 
 
 def summary_as(form: str, comparison: Comparison, names: Sequence[str] = ()) -> str:
-    """`form` is csv, latex or markdown, and `names` choose the columns. A CSV, being for programs, has all."""
+    """Return the summary table.
+
+    `form` is csv, latex or markdown, and `names` choose the columns. A CSV, being for programs, has all.
+    """
     if form == "csv":
         return as_csv(
             _number_rows(comparison, chosen_columns(comparison, names) if names else every_column(comparison))
@@ -33,7 +36,10 @@ def summary_as(form: str, comparison: Comparison, names: Sequence[str] = ()) -> 
 
 
 def as_csv(rows: list[list[str | float | None]]) -> str:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    """Return rows as CSV in which text stays text.
+
+    A spreadsheet runs text that starts like a formula, unless an apostrophe comes first.
+    """
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     for row in rows:
         writer.writerow(_csv_cell(cell) for cell in row)
@@ -89,7 +95,10 @@ def _latex_figure(text: str) -> str:
 
 
 def _latex_row(row: list[Entry], escape: Callable[[str], str]) -> list[str]:
-    """The details get a line of their own, which keeps the table narrow enough for a page."""
+    """Return a row's lines of LaTeX.
+
+    The details get a line of their own, which keeps the table narrow enough for a page.
+    """
     label, *entries = row
     texts = [rf"\textbf{{{escape(entry.text)}}}" if entry.bold else escape(entry.text) for entry in entries]
     first = " & ".join([_latex(label.text), *texts])
@@ -100,7 +109,7 @@ def _latex_row(row: list[Entry], escape: Callable[[str], str]) -> list[str]:
 
 
 def _as_latex(table: PaperTable) -> str:
-    """The result is a plain tabular, which needs no package."""
+    """Return the table as a plain tabular, which needs no package."""
     width = len(table.head)
     lines = [rf"\begin{{tabular}}{{l{'c' * (width - 1)}}}", r"\hline", *_latex_row(table.head, _latex), r"\hline"]
     lines += [line for row in table.rows for line in _latex_row(row, _latex_figure)]
@@ -114,7 +123,7 @@ def _markdown(text: str) -> str:
 
 def _as_markdown(table: PaperTable) -> str:
     def figure(entry: Entry) -> str:
-        """The text of a figure is ours, so needs no escapes."""
+        """Return a figure as Markdown. Its text is ours, so needs no escapes."""
         return f"{f'**{entry.text}**' if entry.bold else entry.text} {entry.detail}".strip()
 
     head = [_markdown(f"{entry.text} ({entry.detail})" if entry.detail else entry.text) for entry in table.head]

@@ -28,7 +28,7 @@ def find_inputs(arguments: Iterable[str]) -> dict[Path, str | None]:
 
 
 def _split_name(argument: str) -> tuple[str | None, list[Path]]:
-    """Names and folders may both contain "=", so the longest ending that exists is the path."""
+    """Split NAME=PATH. Names and folders may both contain "=", so the longest ending that exists is the path."""
     for start in [0, *(place + 1 for place, letter in enumerate(argument) if letter == "=")]:
         path = os.path.expanduser(argument[start:])
         # A shell does not expand the pattern in NAME=runs/*.

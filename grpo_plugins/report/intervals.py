@@ -18,7 +18,7 @@ class Difference:
     mean: float
     interval: tuple[float, float] | None
     caveats: list[str]
-    """Empty for an interval over all of both arms' seeds, in pairs."""
+    """What to know about the difference. It is empty for an interval over all of both arms' seeds, in pairs."""
 
     @property
     def excludes_zero(self) -> bool:
@@ -50,7 +50,10 @@ def mean_interval(values: np.ndarray) -> tuple[float, float] | None:
 
 
 def _by_seed(values: Mapping[Run, float]) -> dict[Hashable, float]:
-    """Reruns of one seed are not independent, so they count once. A run with no known seed stands alone."""
+    """Return one value for each seed.
+
+    Reruns of one seed are not independent, so they count once. A run with no known seed stands alone.
+    """
     found: dict[Hashable, list[float]] = defaultdict(list)
     for run, value in values.items():
         found[run if run.seed is None else run.seed].append(value)

@@ -41,11 +41,11 @@ METRICS = "|".join(["(actor/)?grpo/|actor/entropy$|critic/score/mean|val-core/|t
 class Measure:
     title: str
     series: dict[Run, Series]
-    """Only for the runs that logged it."""
+    """The series of each run that logged this measure."""
 
 
 def logged(title: str, runs: Sequence[Run], *names: str) -> Measure:
-    """`names` are spellings of one metric."""
+    """Return a logged metric as a measure. `names` are its spellings."""
     return Measure(title, {run: run.series[name] for run in runs for name in names if name in run.series})
 
 
@@ -54,14 +54,17 @@ def titled(runs: Sequence[Run], name: str) -> Measure:
 
 
 def reward(runs: Sequence[Run]) -> tuple[Measure, str]:
-    """With the metric's name. Recipes log verl's metric too, so one name serves all runs."""
+    """Return the training reward, and its metric's name. Recipes log verl's metric too, so one name serves all runs."""
     ours = all("grpo/reward" in run.series for run in runs if "critic/score/mean" in run.series)
     name = "grpo/reward" if ours else "critic/score/mean"
     return logged("Reward", runs, name), name
 
 
 def entropies(runs: Sequence[Run]) -> list[Measure]:
-    """Two kinds, never in one chart. A recipe's actor/entropy leaves out skipped rows, so it is not stock verl's."""
+    """Return the two kinds of entropy, which never share a chart.
+
+    A recipe's actor/entropy leaves out skipped rows, so it is not stock verl's.
+    """
     sampled = logged("Sampled entropy", runs, "grpo/sampled_entropy")
     return [sampled, logged("verl's entropy", [run for run in runs if run not in sampled.series], "actor/entropy")]
 
@@ -127,7 +130,10 @@ def evaluated(runs: Sequence[Run]) -> dict[str, dict[str, Measure]]:
 
 
 def is_graded(source: str, by_key: Mapping[str, Measure]) -> bool:
-    """One result is enough to show it, since a model that scores 0 everywhere looks like one that is always wrong."""
+    """Whether a source's reward has degrees.
+
+    One result is enough to show it, since a model that scores 0 everywhere looks like one that is always wrong.
+    """
     runs = by_key[MEAN_REWARD].series if MEAN_REWARD in by_key else ()
     return any(found.sources[source].is_graded for run in runs for found in run.evaluations if source in found.sources)
 

@@ -96,7 +96,10 @@ class Column:
         return found
 
     def difference(self, arm: Arm, baseline: Arm) -> Difference | None:
-        """Training is compared at one step, and evaluations at the checkpoints that the user chose."""
+        """Return an arm's difference from the baseline.
+
+        Training is compared at one step, and evaluations at the checkpoints that the user chose.
+        """
         ours, theirs = self.figure(arm), self.figure(baseline)
         if arm is baseline or not ours or not theirs:
             return None

@@ -36,7 +36,7 @@ class Cell:
 class Table:
     columns: list[Cell]
     rows: dict[int, list[Cell]]
-    """By the arm's index."""
+    """Each arm's cells, by the arm's index."""
 
 
 def compared(comparison: Comparison, columns: Sequence[Column]) -> tuple[Table, Table] | None:
@@ -93,7 +93,7 @@ def time_split(arms: Sequence[Arm]) -> Table:
 
 
 def _stage_seconds(seeds: Sequence[Run]) -> dict[str, float]:
-    """Spread over every step, since some stages run only now and then."""
+    """Return each stage's seconds a step. They are spread over every step, since some stages run only now and then."""
 
     def per_step(*timers: str) -> float:
         logged = [(run, run.series.get(f"timing_s/{timer}")) for run in seeds for timer in timers]
@@ -113,7 +113,7 @@ def differences(arms: Sequence[Arm]) -> dict[str, dict[str, list[int]]]:
 
 
 def _table(columns: Mapping[Cell, list[Cell]], skip: int = 0) -> Table:
-    """Without its empty columns, and without the rows that are empty past their first `skip` cells."""
+    """Build a table without its empty columns, and without the rows that are empty past their first `skip` cells."""
     filled = {head: cells for head, cells in columns.items() if any(cell.text for cell in cells)}
     rows = enumerate(map(list, zip(*filled.values(), strict=True)))
     return Table(list(filled), {index: row for index, row in rows if any(cell.text for cell in row[skip:])})

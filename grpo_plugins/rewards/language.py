@@ -14,7 +14,7 @@ _loading = threading.Lock()
 
 
 def is_written_in(text: str, language: str) -> bool:
-    """A text without letters is in no language, or "..." would earn the reward."""
+    """Whether a text is in this language. A text without letters is in none, or "..." would earn the reward."""
     return any(map(str.isalpha, text)) and _identifier().classify(text)[0] == language
 
 

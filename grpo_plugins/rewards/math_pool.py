@@ -102,7 +102,7 @@ def compare(boxed: str, reference: str, question: str, time_limit: float) -> boo
 
 
 def _start_afresh() -> None:
-    """A forked child must neither talk to its parent's workers nor keep them alive."""
+    """Give a forked child a pool of its own. It must neither talk to its parent's workers nor keep them alive."""
     global _pool
     _pool.disconnect()
     _pool = _Pool()

@@ -44,7 +44,7 @@ _TOOL_CALL = re.compile(
 ANSWER_KEY = "after_reasoning"
 """The key of `extra_info` under which a host gives a reward the result of `answer_from_tokens`."""
 _PROMPT_ENDING = 32
-"""Tokens: enough for any tag and the white space after it."""
+"""How many of a prompt's last tokens are read: enough for any tag and the white space after it."""
 
 
 def final_answer(response: str, opened: bool = False) -> str:
@@ -63,13 +63,16 @@ def final_answer(response: str, opened: bool = False) -> str:
 
 
 def ends_with_answer(decoded: str, answer: str) -> bool:
-    """Decoding without special tokens leaves the words of Kimi K3's closing tags behind."""
+    """Whether a decoded response ends with this answer.
+
+    Decoding without special tokens leaves the words of Kimi K3's closing tags behind.
+    """
     decoded = decoded.rstrip()
     return any(decoded.removesuffix(words).rstrip().endswith(answer.strip()) for words in ("", "responsemessage"))
 
 
 def without_tool_calls(answer: str) -> str:
-    """What a model says to a tool is no answer to the user."""
+    """Remove the tool calls from an answer, since what a model says to a tool is no answer to the user."""
     return _TOOL_CALL.sub("", answer)
 
 

@@ -99,7 +99,10 @@ def _quoted(response: str, reference: Any, sample: Sample) -> str:
 
 
 def _read_grade(reply: Reply, max_score: int) -> tuple[float, str]:
-    """The last score counts, since the reason before it may quote one from the response."""
+    """Return the score and the reason in a judge's reply.
+
+    The last score counts, since the reason before it may quote one from the response.
+    """
     if reply.cut_off:
         raise NoVerdict("the judge's reply was cut off. Raise max_tokens in the option `request`")
     text = final_answer(reply.text)

@@ -15,7 +15,7 @@ _FENCED = re.compile(r"```(?:json|xml)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 def count_words(text: str) -> int:
-    """Runs of letters and digits, so "don't" is two, as in IFEval."""
+    """Count the runs of letters and digits, so "don't" is two words, as in IFEval."""
     # `\w` leaves out combining marks, and would cut a Hindi word at each of its vowel signs.
     unmarked = "".join(char for char in text if not unicodedata.category(char).startswith("M"))
     return len(_WORD.findall(unmarked))

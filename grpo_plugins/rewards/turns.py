@@ -14,11 +14,11 @@ class OwnPart(NamedTuple):
     ids: list[int]
     """The model's turns, with a line break between them."""
     answer: str | None
-    """As `answer_from_tokens` gives it."""
+    """The text after the reasoning, as `answer_from_tokens` gives it."""
 
 
 def own_part(tokenizer: Any, prompt_ids: Sequence[int], response_ids: Sequence[int], mask: Sequence[int]) -> OwnPart:
-    """`mask` is 1 on the tokens that the model sampled."""
+    """Return the model's own part of a response. `mask` is 1 on the tokens that the model sampled."""
     ids: list[int] = []
     opener, opened_at, between = prompt_ids, 0, list[int]()
     for own, run in groupby(zip(response_ids, mask, strict=True), key=lambda pair: pair[1]):

@@ -13,7 +13,7 @@ ROW_KEY = "grpo_row"
 
 
 def with_row(extra_info: Any, prompt: Any, columns: Mapping[str, Any], response_ids: Any) -> dict[str, Any]:
-    """`prompt` is a text, a list of messages or None."""
+    """Return `extra_info` with the row in it. `prompt` is a text, a list of messages or None."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     row = Sample("", () if messages is None else list(messages), columns, response_ids)
     return {**(extra_info if isinstance(extra_info, Mapping) else {}), ROW_KEY: row}
@@ -31,7 +31,10 @@ def plugin_arguments(solution_str: str, ground_truth: Any, extra_info: Any) -> t
 
 
 def score_function(reward: Reward, blocking: bool = False) -> Callable[..., Any]:
-    """It is a coroutine function if the plugin is one, unless it must be `blocking`."""
+    """Return a reward as verl's score function.
+
+    It is a coroutine function if the plugin is one, unless it must be `blocking`.
+    """
 
     def score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, **_: Any) -> Parts:
         return reward(*plugin_arguments(solution_str, ground_truth, extra_info))

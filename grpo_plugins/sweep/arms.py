@@ -27,12 +27,12 @@ MAX_NAME = 100
 @dataclass(frozen=True)
 class Arm:
     name: str
-    """Also its folder."""
+    """The arm's name, which is also that of its folder."""
     recipe: str
     overrides: tuple[str, ...]
 
     def settings(self) -> dict[str, str]:
-        """What the user wrote for it, in a file or on the command line, by dotted key."""
+        """What the user wrote for this arm, in a file or on the command line, by dotted key."""
         in_file = {} if self.recipe in recipe_names() else OmegaConf.to_container(read_yaml(Path(self.recipe)))
         settings = {key: str(value) for key, value in flatten(in_file).items()}
         for line in self.overrides:
@@ -47,7 +47,7 @@ class Choice(NamedTuple):
     key: str
     line: str
     label: str
-    """What it adds to the arm's name: nothing, if the override has one value."""
+    """What the choice adds to the arm's name: nothing, if the override has one value."""
 
 
 def plan_arms(recipes: str, overrides: Sequence[str]) -> list[Arm]:
@@ -105,7 +105,7 @@ def _choices(override: Override, every: Sequence[Override]) -> list[Choice]:
 
 
 def _check_range(line: str, sweep: RangeSweep) -> None:
-    """Count it here, since Hydra builds the whole of a range that it shuffles."""
+    """Refuse a range that is too long. It is counted here, since Hydra builds the whole of a range that it shuffles."""
     try:
         count = len(list(itertools.islice(sweep.range(), MAX_ARMS + 1)))
     except (HydraException, ValueError, ArithmeticError):

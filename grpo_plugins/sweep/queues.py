@@ -66,7 +66,7 @@ class SlurmQueue:
         return set(_slurm("squeue", "--me", "--all", "--array", "--noheader", "--format=%i").split())
 
     def save_output(self, run: Run) -> None:
-        """Slurm has written it there."""
+        """Do nothing, since Slurm has written the output there."""
 
 
 def _slurm(*command: str) -> str:

@@ -66,7 +66,10 @@ class Run:
         return sorted(key for key in {*before, *now} if before.get(key) != now.get(key))
 
     def is_done(self) -> bool:
-        """A finished run may be made longer. With any other change it would pass for a run that it is not."""
+        """Whether the run needs no more training.
+
+        A finished run may be made longer. With any other change it would pass for a run that it is not.
+        """
         if not self.has_finished():
             return False
         if not self.record():
@@ -90,7 +93,7 @@ class Run:
         return True
 
     def _made_from(self) -> dict[str, Any]:
-        """Before 0.4.0, only the checkpoints recorded a run's data."""
+        """Return what the run recorded of its inputs. Before 0.4.0, only the checkpoints recorded a run's data."""
         if recorded := read_stored(self.folder / "run.json").get("made_from"):
             return recorded
         states = sorted(self.folder.glob("checkpoints/*/grpo_state.npz"), key=lambda path: path.stat().st_mtime_ns)
@@ -104,7 +107,10 @@ class Run:
 
 @lru_cache(maxsize=1024)
 def _progress(log: Path, _size: int) -> str:
-    """The size is part of the cache's key, so a log is read again only once it has changed."""
+    """Return the step that a log has reached.
+
+    The size is part of the cache's key, so a log is read again only once it has changed.
+    """
     line = "no step yet"
     with contextlib.suppress(DataError):
         for step, data in read_records(log):

@@ -22,7 +22,7 @@ class Visits:
 
     outcomes: list[str]
     sizes: Tensor
-    """`[visits, prompts]`."""
+    """`[visits, prompts]`: the draws that each prompt got on each visit."""
     history: Tensor
 
 

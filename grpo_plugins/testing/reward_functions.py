@@ -18,7 +18,7 @@ QUESTION = "What is asked?"
 class RewardChecks(Suite):
     CHECKS = (*Suite.CHECKS, "any_text", "same_parts", "empty_loses")
     pairs: Sequence[tuple[str, Any]] = ()
-    """Each is a good response and its reference."""
+    """The examples, each a good response and its reference."""
 
     def signature(self) -> None:
         self.ARGUMENTS = ("response", "reference", "sample")[: 2 + Reward(self.part).takes_sample]  # type: ignore[misc]

@@ -13,7 +13,10 @@ from grpo_plugins.testing.suite import Columns, Suite, expect
 
 GROUP_SIZES = (1, 2, 8, 16)
 MANY_DRAWS = 64
-"""Times the group size that a sampler declares. One that asks for more is taken not to end."""
+"""The most draws, as a multiple of the group size that a sampler declares.
+
+One that asks for more is taken not to end.
+"""
 
 
 def outcomes(levels: tuple[float, ...] | None) -> dict[str, list[float | None]]:

@@ -8,7 +8,7 @@ from random import Random
 @dataclass(frozen=True)
 class Problem:
     wordings: list[str]
-    """The first is the prompt, and the rest are its rephrasings. Tokens are separated by spaces."""
+    """The prompt, and then its rephrasings. Tokens are separated by spaces."""
     ground_truth: str
     demonstrate: Callable[[Random], str]
     """An answer from an unreliable teacher, for the warm start."""
@@ -18,7 +18,7 @@ class Problem:
 class ToyTask:
     train: list[Problem]
     held_out: list[Problem]
-    """Seen neither in the warm start nor in RL, in any wording."""
+    """The problems seen neither in the warm start nor in RL, in any wording."""
     warm_start_steps: int
     lessons: list[Problem] | None = None
     """What the warm start learns from, if not from `train`."""

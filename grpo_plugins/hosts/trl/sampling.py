@@ -156,7 +156,10 @@ class Sampling(GRPOTrainer):
         return [Response(draw, reward=reward, rewards=each, **fields) for (_, draw), reward, each, fields in everyone]
 
     def _was_cut_off(self, prompt_ids: Sequence[int], ids: Sequence[int]) -> bool:
-        """By the response budget, or by the length of vLLM's context, which a server does not tell us."""
+        """Whether a response was cut off, by its budget or by vLLM's context.
+
+        A server does not tell us of the second.
+        """
         options = self.args.generation_kwargs or {}
         if ids[-1] in [*self.eos_token_ids, *(options.get("stop_token_ids") or ())]:
             return False

@@ -108,7 +108,7 @@ class GRPOTrainer(Sampling, Learner):
         return self._lay_out(rollout, plan, current)
 
     def _log_rollout(self, rollout: Rollout, estimate: Estimate, ours: dict[str, float]) -> None:
-        """Our metrics, and those that TRL logs where it computes its own advantages."""
+        """Log our metrics, and those that TRL logs where it computes its own advantages."""
         metrics = self._metrics["train"]
         by_function = torch.tensor([response.rewards for response in rollout.responses]).T
         theirs = {"reward": rollout.rows.rewards.nanmean(), "reward_std": nanstd(rollout.rows.rewards)}

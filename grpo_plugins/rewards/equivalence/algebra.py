@@ -11,13 +11,16 @@ from math_verify import verify
 _DIGITS = 60
 _NOISE = sympy.Rational(1, 10**40)
 _COUNTERS = set("kmnN")
-"""These letters stand for whole numbers, so that floor(n/2) equals ceil((n-1)/2)."""
+"""The letters that stand for whole numbers, so that floor(n/2) equals ceil((n-1)/2)."""
 
 _Point = dict[sympy.Symbol, sympy.Expr]
 
 
 def same_formula(reference: sympy.Expr, answer: sympy.Expr, tolerance: Fraction = Fraction(0)) -> bool:
-    """Equal up to a relative `tolerance`. Without one, rational numbers must be equal to the last digit."""
+    """Whether two formulas are equal up to a relative `tolerance`.
+
+    Without one, rational numbers must be equal to the last digit.
+    """
     if reference.has(sympy.nan, sympy.zoo) or answer.has(sympy.nan, sympy.zoo):
         return False
     difference = reference - answer
@@ -56,7 +59,10 @@ def _value_at(formula: sympy.Expr, point: _Point) -> sympy.Expr | None:
 
 
 def _points(*formulas: sympy.Expr) -> Iterator[_Point]:
-    """Variables are positive, as lengths and masses are, unless a formula has a corner that shows their sign."""
+    """Yield the points at which formulas are compared.
+
+    Variables are positive, as lengths and masses are, unless a formula has a corner that shows their sign.
+    """
     variables = sorted(set().union(*(formula.free_symbols for formula in formulas)), key=str)
     if not variables:
         yield {}
@@ -84,7 +90,7 @@ def _points(*formulas: sympy.Expr) -> Iterator[_Point]:
 
 
 def _has_corner(formula: sympy.Expr) -> bool:
-    """The root of a square is an absolute value too."""
+    """Whether a formula has an absolute value, a maximum or a minimum. The root of a square counts too."""
     roots = [power for power in formula.atoms(sympy.Pow) if power.exp.is_Rational and power.exp.q % 2 == 0]
     return formula.has(sympy.Abs, sympy.Max, sympy.Min) or any(_is_square(root.base) for root in roots)
 

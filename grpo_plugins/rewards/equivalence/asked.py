@@ -40,7 +40,7 @@ _REQUESTS = {
 
 
 class Question:
-    """Most answers need none of this, so each part is read when it is first used."""
+    """A question's text. Most answers need nothing from it, so each part is read when it is first used."""
 
     def __init__(self, text: str) -> None:
         self._text = _DRAWING.sub(" ", text)
@@ -54,7 +54,10 @@ class Question:
 
     @cached_property
     def formulas(self) -> list[str]:
-        """Tidied. Dollar signs may be missing or mean money, so any stretch without prose counts."""
+        """The question's formulas, tidied.
+
+        Dollar signs may be missing or mean money, so any stretch without prose counts.
+        """
         text = self._text
         for words, formula in _IN_WORDS.items():
             text = re.sub(words, formula, text)
@@ -76,5 +79,5 @@ class Question:
 
     @cached_property
     def letters(self) -> set[str]:
-        """Those that its formulas use as variables."""
+        """The letters that the question's formulas use as variables."""
         return set(re.findall("[a-zA-Z]", re.sub(r"\\[a-zA-Z]+|«.*?»", "", " ".join(self.formulas))))

@@ -42,10 +42,10 @@ def _spaced(text: str) -> str:
 class _Comparison:
     question: Question
     by_value_alone: bool = False
-    """For the question's own texts, which need not be finished."""
+    """Whether to skip the test for a finished form, as for the question's own texts."""
 
     def same_choice(self, reference: str, answer: str) -> bool:
-        """An option's letter and its text stand for each other."""
+        """Whether two answers agree. An option's letter and its text stand for each other."""
         if (letters := several_letters(reference)) and letters == several_letters(answer):
             return True
         options = self.question.options
@@ -69,7 +69,10 @@ class _Comparison:
         return self._same_text(expected or reference, given or answer)
 
     def _options_that_say(self, text: str) -> list[str]:
-        """Of several options with its value, such as 1/2 and 2/4, those that are written like it."""
+        """Return the letters of the options with this value.
+
+        Of several, such as 1/2 and 2/4, it takes those that are written like the text.
+        """
         options, same = self.question.options.items(), replace(self, by_value_alone=True)._same_text
         if exactly := [letter for letter, option in options if compact(option) == compact(text)]:
             return exactly
@@ -87,7 +90,10 @@ class _Comparison:
         return self._same(read_answer(reference), read_answer(answer))
 
     def _repeats_a_statement(self, reference: str, answer: str, given: Answer) -> bool:
-        """As a given a + b = 0 does, or 1 < x < 2 where that was to be written as an interval."""
+        """Whether the answer only repeats a statement of the question.
+
+        That may be a given a + b = 0, or 1 < x < 2 where an interval was asked for.
+        """
         if self.by_value_alone or isinstance(given, Value) or signs(answer) == signs(reference):
             return False
         is_equation = isinstance(given, Named) and re.search(r"\+|\\(?:lim|sum|prod|int|gcd)", given.name)
@@ -166,7 +172,10 @@ class _Comparison:
         return finished and not is_copied(answer, reference, self.question)
 
     def _is_own_factorisation(self, answer: Value) -> bool:
-        """A product of prime powers is one of a number's forms, unless the question gave the primes or wants digits."""
+        """Whether the answer is a product of prime powers that may stand for its number.
+
+        It may not if the question gave the primes or wants digits.
+        """
         return not factorisation(answer) <= self.question.numbers and not self.question.asks_for("a value")
 
     def _is_worked_out(self, reference: Relation, answer: Relation) -> bool:
@@ -182,7 +191,10 @@ class _Comparison:
         return not any(is_nearer(_written(answer), text, _written(reference)) for text in sources)
 
     def _is_solved(self, solution: Relation, answer: Relation) -> bool:
-        """Any equation may stand for the line y = 2x + 3, unless it was to be solved for y. For y = 12, none may."""
+        """Whether an equation is solved far enough.
+
+        Any equation may stand for the line y = 2x + 3, unless it was to be solved for y. For y = 12, none may.
+        """
         if self.by_value_alone or solution.left.text in (answer.left.text, answer.right.text):
             other_side = answer.right if answer.left.text == solution.left.text else answer.left
             return self.by_value_alone or self._same(solution.right, other_side)
@@ -234,7 +246,7 @@ def _labels(answer: Several) -> dict[str, Answer]:
 
 
 def _names_unknowns(answer: Several) -> bool:
-    """Whether it is like x = 1, y = 2, where the order matters, and not like x_1 = 1, x_2 = 2."""
+    """Whether a list is like x = 1, y = 2, where the order matters, and not like x_1 = 1, x_2 = 2."""
     names = [part.name for part in answer.parts if isinstance(part, Named) and not is_word(part.name)]
     return len({name.partition("_")[0] for name in names}) > 1
 
@@ -255,7 +267,7 @@ def _coordinates(answer: Answer) -> list[Answer]:
 
 
 def _as_fraction(ratio: Ordered) -> Value | None:
-    """Only in lowest terms, since 4:30 may be a time."""
+    """Return a ratio as a fraction, but only one in lowest terms, since 4:30 may be a time."""
     match ratio.parts:
         case [Value(formula=above) as first, Value(formula=below) as second] if above and below:
             if not (above.is_Integer and below.is_Integer and gcd(int(above), int(below)) > 1):

@@ -35,7 +35,7 @@ def signs(text: str) -> Signs:
 
 
 def is_copied(answer: Value, reference: Value, question: Question) -> bool:
-    """For an answer with the reference's value."""
+    """Whether an answer with the reference's value only repeats the question, or lacks the form that it asks for."""
     if _lacks_asked_form(answer, reference, question):
         return True
     if signs(answer.text) == signs(reference.text):
@@ -64,7 +64,7 @@ def is_nearer(answer: str, source: str, reference: str) -> bool:
 
 
 def _is_coincidence(source: Value, question: Question) -> bool:
-    """A plain number among others, such as one coin's 0.5, may just happen to be the answer."""
+    """Whether a formula of the question may just happen to be the answer, as one coin's 0.5 among other numbers may."""
     plain = _PLAIN_NUMBER.fullmatch(source.text) and not _is_reducible(source.text)
     several = sum(bool(re.search(r"\d", text)) for text in question.expressions) > 1
     return bool(plain) and several and not question.asks_for("a form")
@@ -79,13 +79,13 @@ def _lacks_asked_form(answer: Value, reference: Value, question: Question) -> bo
 
 
 def _count_factors(value: Value) -> int:
-    """Those with variables in them. A square counts twice."""
+    """Count the factors that have variables in them. A square counts twice."""
     powers = [factor.as_base_exp() for factor in sympy.Mul.make_args(value.formula)]
     return sum(int(power) if power.is_Integer else 1 for base, power in powers if base.free_symbols)
 
 
 def _has_sum_in_product(value: Value) -> bool:
-    """A sum may still stand in a fraction, a root or an exponent."""
+    """Whether a product has a sum among its factors. A sum in a fraction, a root or an exponent does not count."""
     factors = [factor for term in sympy.Add.make_args(value.shape) for factor in sympy.Mul.make_args(term)]
     bases = [factor.base if factor.is_Pow and not factor.exp.is_Number else factor for factor in factors]
     return "(" in value.text and any(base.is_Add for base in bases)

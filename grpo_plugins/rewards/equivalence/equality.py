@@ -81,7 +81,7 @@ def _was_rounded_from(reference: Value, answer: Value, question: Question) -> bo
 
 
 def _without_unit(value: Value, other: Value) -> Value:
-    """35% is also 0.35, and 90° is also pi/2."""
+    """Convert a unit that the other value lacks: 35% is also 0.35, and 90° is also pi/2."""
     assert value.formula is not None and other.formula is not None
     own = value.unit.measures - other.unit.measures
     if "%" in own:
@@ -92,7 +92,7 @@ def _without_unit(value: Value, other: Value) -> Value:
 
 
 def _as_text(value: Value) -> str:
-    """Letter case and punctuation count only in a formula."""
+    """Return a value as text to compare. Letter case and punctuation count only in a formula."""
     text = value.text
     if not re.search(r"[\\^_=+\d]", text):
         text = re.sub(r"^«(?:an?|the)» |[.'\"()]", "", text.casefold())

@@ -15,12 +15,15 @@ class Several:
 
 @dataclass(frozen=True)
 class Ordered:
-    """`kind` is the brackets of a tuple or an interval, such as "(]", or ":" for a ratio or a time of day."""
+    """Parts in a fixed order.
+
+    `kind` is the brackets of a tuple or an interval, such as "(]", or ":" for a ratio or a time of day.
+    """
 
     kind: str
     parts: list["Answer"]
     is_range: bool = False
-    """Whether it came from an inequality, and so cannot be a point."""
+    """Whether these parts came from an inequality, and so cannot be a point."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,10 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Named:
-    """Such as x = 4. If it is also an equation between two formulas, `equation` holds that reading."""
+    """A value with a name, such as x = 4.
+
+    If it is also an equation between two formulas, `equation` holds that reading.
+    """
 
     name: str
     value: "Answer"

@@ -12,7 +12,10 @@ _OF_VARIABLES = re.compile(r"(\w)(?:\(([a-z](?:,[a-z])*)\)|_([ijkmn]))")
 
 
 def same_name(name: str, other: str) -> bool:
-    """Two different variables are two different claims, but x_1 may stand for x, and a word or f(x) for any."""
+    """Whether two names mean the same thing.
+
+    Two different variables are two different claims, but x_1 may stand for x, and a word or f(x) for any.
+    """
     if name == other:
         return True
     if "_" in name and "_" in other:
@@ -28,7 +31,7 @@ def is_word(name: str) -> bool:
 
 
 def with_arguments_of(name: str, answer: Named) -> Named:
-    """f(m) = 3m as f(n) = 3n, if the other name is f(n). The same goes for a_k and a_n."""
+    """Rewrite f(m) = 3m as f(n) = 3n, if the other name is f(n). The same goes for a_k and a_n."""
     theirs, own = _OF_VARIABLES.fullmatch(name), _OF_VARIABLES.fullmatch(answer.name)
     if not (theirs and own and theirs[1] == own[1] and isinstance(answer.value, Value)):
         return answer

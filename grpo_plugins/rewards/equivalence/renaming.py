@@ -31,7 +31,10 @@ def renamings(reference: sympy.Expr, answer: sympy.Expr, question: Question) -> 
 
 
 def _is_constant(letter: sympy.Symbol, formula: sympy.Expr) -> bool:
-    """Such as the C of x^2 + C. That of mc^2 or of a + b + c is a quantity."""
+    """Whether a letter is an arbitrary constant, such as the C of x^2 + C.
+
+    That of mc^2 or of a + b + c is a quantity.
+    """
     others = {other.name for other in formula.free_symbols if not _CONSTANT.fullmatch(other.name)}
     if not _CONSTANT.fullmatch(letter.name) or any(power.base == letter for power in formula.atoms(sympy.Pow)):
         return False
@@ -43,5 +46,5 @@ def _may_be_constant(letter: sympy.Symbol, question: Question) -> bool:
 
 
 def _counts_periods(letter: sympy.Symbol, formula: sympy.Expr) -> bool:
-    """Such as the k of pi/4 + k pi."""
+    """Whether a letter counts periods, as the k of pi/4 + k pi does."""
     return letter.name in _PERIODS and formula.has(sympy.pi) and bool((formula.diff(letter) / sympy.pi).is_Rational)

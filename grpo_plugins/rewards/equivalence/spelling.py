@@ -161,7 +161,7 @@ def unmarked(text: str) -> str:
 
 
 def compact(text: str) -> str:
-    """Spaces count only between digits."""
+    """Return tidied text without its spaces, except those between digits."""
     return re.sub(r"(?<!\d) | (?!\d)|(?<=[_^])\{(\w)\}", r"\1", unmarked(text))
 
 

@@ -88,7 +88,7 @@ def _read(text: str) -> Answer:
 
 
 def _several(parts: list[Answer], is_set: bool) -> Several:
-    """A union holds the members of its sets, but a list of sets stays one."""
+    """Gather parts into one answer. A union holds the members of its sets, but a list of sets stays one."""
     if is_set:
         parts = [member for part in parts for member in (part.parts if isinstance(part, Several) else [part])]
     return Several(parts, is_set)
@@ -139,7 +139,10 @@ def _read_matrix(factor: str, body: str) -> Answer:
 
 
 def _times(factor: str, cell: str) -> Value:
-    """A common denominator may stand before a finished matrix, so it is no part of how a cell is written."""
+    """Multiply a matrix's cell by the factor before the matrix.
+
+    A common denominator may stand before a finished matrix, so it is no part of how a cell is written.
+    """
     product = read_value(f"{factor}({cell})")
     if factor.lstrip("-").startswith(r"\frac{1}") and product.formula is not None:
         return replace(read_value(cell), text=product.text, formula=product.formula)
@@ -172,7 +175,7 @@ def _read_relation(sides: list[str], signs: list[str]) -> Answer | None:
 
 
 def _read_range(sides: list[str], signs: list[str]) -> Named | None:
-    """x < 2, 1 < x or 1 < x < 2, as an interval."""
+    """Read x < 2, 1 < x or 1 < x < 2 as an interval."""
     if len(sides) == 2 and _is_number(sides[1]):
         sides, signs = [r"-\infty", *sides], ["<", *signs]
     elif len(sides) == 2 and _is_number(sides[0]):
@@ -192,7 +195,7 @@ def _all_but(point: str) -> Several:
 
 
 def _overlap(parts: list[Answer]) -> Named | None:
-    """x > 1 and x < 3, as one interval."""
+    """Read x > 1 and x < 3 as one interval."""
     for first, second in (parts, parts[::-1]) if len(parts) == 2 else ():
         match first, second:
             case (
@@ -204,7 +207,7 @@ def _overlap(parts: list[Answer]) -> Named | None:
 
 
 def _restated(sides: list[str], signs: list[str]) -> Restated | None:
-    """Only if each form is the first one, exactly or rounded. Otherwise 5 = 6 would be a hedge."""
+    """Read a chain of equal forms, if each is the first one, exactly or rounded. Otherwise 5 = 6 would be a hedge."""
     if len(sides) > len(set(sides)) == 1:
         return None  # 0 = 0 says nothing.
     first, *others = map(read_value, sides)
@@ -243,7 +246,10 @@ def _mentions(value: Answer, name: str) -> bool:
 
 
 def _both_signs(text: str) -> list[str]:
-    r"""Each \pm takes both signs on its own, unless a \mp ties them together. A set expands its own members."""
+    r"""Expand a text's plus-or-minus signs.
+
+    Each \pm takes both signs on its own, unless a \mp ties them together. A set expands its own members.
+    """
     count = text.count(r"\pm")
     if not 0 < count <= 3 or r"\{" in text:
         return [text]
@@ -254,7 +260,7 @@ def _both_signs(text: str) -> list[str]:
 
 
 def split_outside_brackets(text: str, separator: str, thousands: bool = True) -> list[str]:
-    """As `re.split` with a group, but only outside brackets: piece, separator, piece, and so on."""
+    """Split as `re.split` does with a group, but only outside brackets: piece, separator, piece, and so on."""
     pieces, depth, start = [], 0, 0
     skipped = f"{THOUSANDS}|" if thousands else ""
     for token in re.finditer(rf"{skipped}(?P<open>[({{\[⟦])|(?P<close>[)}}\]⟧])|(?P<separator>{separator})", text):

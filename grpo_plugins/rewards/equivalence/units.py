@@ -53,7 +53,7 @@ class Unit:
     """What is counted, such as apples."""
 
     def agrees_with(self, other: "Unit") -> bool:
-        """The question usually names the unit, so either answer may leave it out."""
+        """Whether two units agree. The question usually names the unit, so either answer may leave it out."""
         if self == Unit() or other == Unit():
             return True
         if "$" in self.measures & other.measures:  # dollars, or dollars a day

@@ -53,7 +53,10 @@ class Value:
     text: str
     unit: Unit
     formula: sympy.Expr | None
-    """None for words, and for notation that we do not evaluate. Those are compared as text."""
+    """The value as a formula.
+
+    It is None for words and for notation that we do not evaluate, which are compared as text.
+    """
     tolerance: Fraction = Fraction(0)
     """The relative error that rounding may have put into its decimals."""
     shape: sympy.Expr = sympy.S.Zero
@@ -81,7 +84,10 @@ def read_value(text: str) -> Value:
 
 
 def _rounding_error(decimal: str) -> Fraction:
-    """Six significant digits may be a rounded value, and so may five in six places. Fewer are taken as exact."""
+    """Return the relative error that a decimal may have.
+
+    Six significant digits may be a rounded value, and so may five in six places. Fewer are taken as exact.
+    """
     digits = int(decimal.replace(".", ""))
     places = len(decimal.partition(".")[2])
     if digits < (10**4 if places >= 6 else 10**5):
@@ -114,7 +120,10 @@ def _mixed_or_product(number: re.Match[str]) -> str:
 
 
 def _floor_or_brackets(brackets: re.Match[str]) -> str:
-    """Contests write [n/2] for the floor. Around a lone fraction or root of a count, brackets mean nothing else."""
+    """Read square brackets as a floor where they mean one.
+
+    Contests write [n/2] for the floor. Around a lone fraction or root of a count, brackets mean nothing else.
+    """
     letters = set(re.findall("[a-zA-Z]", re.sub(r"\\[a-z]+", "", brackets[1])))
     is_floor = letters and (letters <= set("kmnpqN") or brackets[0] == brackets.string)
     return rf"\lfloor {brackets[1]}\rfloor " if is_floor else brackets[0]
@@ -128,7 +137,10 @@ def _filled(shape: sympy.Expr, leaves: dict[sympy.Symbol, sympy.Expr]) -> sympy.
 
 
 def _is_odd_root_of_negative(part: sympy.Expr) -> bool:
-    """SymPy takes the complex root where school takes the real one."""
+    """Whether this is an odd root of a negative number.
+
+    SymPy takes the complex root where school takes the real one.
+    """
     return bool(part.is_Pow and part.base.is_negative and part.exp.is_Rational and part.exp.p * part.exp.q % 2)
 
 

@@ -11,11 +11,14 @@ from grpo_plugins.rewards.equivalence.algebra import same_formula
 from grpo_plugins.rewards.equivalence.values import Value
 
 _SPARE_LEAVES = 2
-"""So that 2(x - 1) + 5 may stand for 2x + 3."""
+"""How many more numbers and variables an answer may have than the reference, so that 2(x - 1) + 5 passes for 2x + 3."""
 
 
 def is_finished(answer: Value, reference: Value) -> bool:
-    """For two formulas of equal value. A reference that has work left in it, such as 2^{1009}, allows any."""
+    """Whether an answer with the reference's value is finished.
+
+    A reference that has work left in it, such as 2^{1009}, allows any.
+    """
     if answer.formula is None or reference.formula is None or _is_numeral(answer, answer.shape) or has_work(reference):
         return True
     if has_work(answer) or (reference.formula.is_Rational and same_formula(reference.formula, answer.formula)):
@@ -27,7 +30,7 @@ def is_finished(answer: Value, reference: Value) -> bool:
 
 
 def has_work(value: Value) -> bool:
-    """Whether any part of it is arithmetic that is still to be done."""
+    """Whether any part of a value is arithmetic that is still to be done."""
     if value.formula is None:
         return False
     has_variables = bool(value.formula.free_symbols)
@@ -68,7 +71,7 @@ def _has_work(value: Value, part: sympy.Expr, has_variables: bool) -> bool:
 
 
 def _is_numeral(value: Value, part: sympy.Expr) -> bool:
-    """One number as people write it: -3, 0.5, 2/4 or 1.2 * 10^5. But 18/2 is a division."""
+    """Whether a part is one number as people write it: -3, 0.5, 2/4 or 1.2 * 10^5. But 18/2 is a division."""
     if part.is_Add:
         return len(terms := _terms(value, part)) == 1 and _is_numeral(value, terms[0])
     factors = list(_factors(part))
@@ -92,7 +95,7 @@ def _is_whole(value: Value, part: sympy.Expr) -> bool:
 
 
 def _factors_combine(value: Value, product: sympy.Expr) -> bool:
-    """As in 2 * 3 pi, sqrt(2) sqrt(3), (1 + i)(2 - i) or x^5 / x^2."""
+    """Whether a product has factors to combine, as in 2 * 3 pi, sqrt(2) sqrt(3), (1 + i)(2 - i) or x^5 / x^2."""
     kinds: list[object] = []
     for factor, below in _factors(product):
         result = value.of(factor)
@@ -109,7 +112,7 @@ def _factors_combine(value: Value, product: sympy.Expr) -> bool:
 
 
 def _collects_when_expanded(value: Value) -> bool:
-    """As in 3(x + 1) - 2(x - 4), whose brackets hide terms of one kind."""
+    """Whether brackets hide terms of one kind, as in 3(x + 1) - 2(x - 4)."""
     sums = [_terms(value, part) for part in sympy.preorder_traversal(value.shape) if part.is_Add]
     return any(
         _repeats([each.as_coeff_Mul()[1] for term in terms for each in sympy.Add.make_args(_expanded(value.of(term)))])
@@ -122,7 +125,7 @@ def _expanded(formula: sympy.Expr) -> sympy.Expr:
 
 
 def _terms(value: Value, part: sympy.Expr) -> list[sympy.Expr]:
-    """Without the 0i of 3 + 0i."""
+    """Return the terms of a sum, without the 0i of 3 + 0i."""
     if part.is_Add:
         return [term for argument in part.args for term in _terms(value, argument)]
     return [] if any(factor.is_Atom and value.of(factor) == 0 for factor, _ in _factors(part)) else [part]
@@ -140,7 +143,7 @@ def _factors(part: sympy.Expr, below: bool = False) -> Iterator[tuple[sympy.Expr
 
 
 def _is_surd(formula: sympy.Expr) -> bool:
-    """A number made of fractions, roots and i alone."""
+    """Whether a formula is a number made of fractions, roots and i alone."""
     return bool(formula.is_number) and not formula.has(sympy.pi, sympy.E, sympy.Function)
 
 

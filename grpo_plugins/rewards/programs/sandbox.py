@@ -102,7 +102,10 @@ def _verdict(test: UnitTest, line: str) -> str:
 
 @contextmanager
 def _sandbox(packages: tuple[str, ...], job: IO[bytes], assertions: IO[bytes], seconds: float) -> Iterator[IO[str]]:
-    """The supervisor's output. It keeps its own time limits; `seconds` is for when it cannot."""
+    """Start the sandbox, and yield the supervisor's output.
+
+    It keeps its own time limits; `seconds` is for when it cannot.
+    """
     with subprocess.Popen(
         _command(packages),
         stdin=job,
@@ -126,7 +129,7 @@ def _sandbox(packages: tuple[str, ...], job: IO[bytes], assertions: IO[bytes], s
 
 @cache
 def _is_root() -> bool:
-    """The machine's own root. One that a container maps to an ordinary user counts as that user."""
+    """Whether this is the machine's own root. One that a container maps to an ordinary user counts as that user."""
     mapping = Path("/proc/self/uid_map")
     return os.geteuid() == 0 and (not mapping.exists() or mapping.read_text().split()[:2] == ["0", "0"])
 
@@ -160,7 +163,7 @@ def _python_libraries() -> Path:
 
 
 def _visible(python: str, packages: tuple[str, ...]) -> dict[str, str]:
-    """By their paths in the sandbox: Python, the libraries that it links to, the supervisor and `packages`."""
+    """Return what the sandbox may see, by its path there: Python, its libraries, the supervisor and `packages`."""
     paths = {path: path for path in (*_LIBRARIES, str(_python_libraries()), python) if os.path.exists(path)}
     paths["/packages/inside"] = str(Path(supervisor.__file__).parent)
     for name in packages:

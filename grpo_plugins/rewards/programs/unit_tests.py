@@ -21,7 +21,7 @@ class Assertion(NamedTuple):
     wanted: list[str]
     """The names that the program must supply."""
     modules: dict[str, str]
-    """The modules that it uses without importing them, by the names that it uses."""
+    """The modules that the assertion uses without importing them, by the names that it uses."""
 
 
 class Pair(NamedTuple):
@@ -50,7 +50,7 @@ def _same_word(printed: str, expected: str) -> bool:
 
 
 def read_tests(tests: Any) -> list[UnitTest]:
-    """From a list of assertions or of `{"input": ..., "output": ...}`, or from such a list as JSON text."""
+    """Read tests from a list of assertions or of `{"input": ..., "output": ...}`, or from such a list as JSON text."""
     try:
         listed = json.loads(tests) if isinstance(tests, str) else tests
         listed = [] if isinstance(listed, str | Mapping) else list(listed)

@@ -43,7 +43,7 @@ class DataFile:
         return next(self.rows(self.schema.names, 1), {})
 
     def first_of_each(self, column: str, most: int) -> dict[int, dict[str, Any]]:
-        """By number, the first row with each value of a column of text, for at most `most` values."""
+        """Return the first row with each value of a text column, by row number, for at most `most` values."""
         firsts: dict[str, int] = {}
         rows = self.rows([column]) if column in self.schema.names else [{column: None}]
         for number, row in enumerate(rows):
@@ -60,7 +60,7 @@ class DataFile:
         return found
 
     def rows(self, columns: Sequence[str], batch_size: int = 4096) -> Iterator[dict[str, Any]]:
-        """Those of the columns that the file has."""
+        """Yield each row, with those of `columns` that the file has."""
         for batch in self._batches([column for column in columns if column in self.schema.names], batch_size):
             yield from batch.to_pylist()
 
@@ -75,7 +75,7 @@ class DataFile:
 
 
 def _json_table(path: str) -> Any:
-    """Through verl's own reader, which takes both lines and one array."""
+    """Read a JSON file through verl's own reader, which takes both lines and one array."""
     import datasets
 
     if not os.path.getsize(path):
@@ -98,7 +98,7 @@ class Split:
 
 
 def find_splits(config: DictConfig, must_be_here: bool) -> list[Split]:
-    """The training and the validation files. Under a custom data set class, which may read anything, none."""
+    """Return the training and validation files, or none under a custom data set class, which may read anything."""
     if get(config, "data.custom_cls.path"):
         return []
     found, problems, source_of = [], [], source_finder(sources_of(config))

@@ -35,11 +35,11 @@ Result = tuple[float, set[str]]
 
 
 class RewardUnloadable(ConfigError):
-    """It may still load on the cluster's nodes."""
+    """The reward function does not load here, though it may on the cluster's nodes."""
 
 
 class CallFailed(Exception):
-    """The call may still work on other rows, or on the cluster."""
+    """A call of the reward function failed, though it may work on other rows or on the cluster."""
 
 
 class Call(NamedTuple):
@@ -61,7 +61,10 @@ def check_reward(
     seconds: float | None,
     validation_files: Sequence[DataFile] = (),
 ) -> tuple[str, str | None]:
-    """A few words on the calls, and why those that failed did. Raises for what cannot work anywhere."""
+    """Call the reward on made-up responses, and return a summary and why any call failed.
+
+    Raise for what cannot work anywhere.
+    """
     calls = _calls(config, files, validation_files)
     if not calls:
         return "not called, since it depends on the agent loop, a reward model or a custom manager", None
@@ -110,7 +113,7 @@ def missing_columns(method: Method, reported: set[str], file: DataFile) -> list[
 def _in_child(
     config: DictConfig, tokenizer: Any, calls: list[Call], seconds: float | None
 ) -> list[Result | CallFailed]:
-    """A call that hangs, or that ends the process, is the last."""
+    """Make the calls in a child process. A call that hangs, or that ends the process, is the last."""
     # A fork, since a fresh process would take longer to import verl than a call may take.
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)

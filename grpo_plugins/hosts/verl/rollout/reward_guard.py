@@ -22,7 +22,10 @@ RESTART_GRACE = 10
 
 
 def time_limited(function: Callable, seconds: float) -> Callable:
-    """The clock starts with the call, so a row that waits in a long queue loses nothing."""
+    """Wrap a reward function in a time limit.
+
+    The clock starts with the call, so a row that waits in a long queue loses nothing.
+    """
     message = f"the reward function took more than reward_timeout={seconds:g} s"
 
     async def limited_coroutine(*args: Any, **kwargs: Any) -> Any:
@@ -83,7 +86,10 @@ class GuardedRewardWorker(RewardLoopWorker):
         return await self.compute_score(request.as_data())
 
     async def _watch(self) -> None:
-        """A regular expression or a huge power can hold the interpreter. Then only a new process helps."""
+        """End this process if no call finishes in time.
+
+        A regular expression or a huge power can hold the interpreter. Then only a new process helps.
+        """
         seen = -1
         while True:
             if self._ended > seen or self._ended == self._started:
@@ -94,7 +100,10 @@ class GuardedRewardWorker(RewardLoopWorker):
 
 @contextmanager
 def guarded_reward_workers(trainer: Any) -> Iterator[None]:
-    """Around the trainer's set-up. verl's manager fixes its worker class and starts the workers in its constructor."""
+    """Start our reward workers in place of verl's, around the trainer's set-up.
+
+    verl's manager fixes its worker class and starts the workers in its constructor.
+    """
     reward = trainer.config.reward
     count, reward.num_workers = reward.num_workers, 0
     yield

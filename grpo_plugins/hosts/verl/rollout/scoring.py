@@ -18,7 +18,10 @@ RETRIES = 2
 
 class Scorer:
     def __init__(self, workers: list[Any] | None, reads_turns: bool = False) -> None:
-        """There are no workers if a reward model shares the learner's GPUs, and scores the whole batch later."""
+        """Score through these workers.
+
+        There are none if a reward model shares the learner's GPUs, and scores the whole batch later.
+        """
         self._workers, self._alone = workers or [], asyncio.Lock()
         self._reads_turns = reads_turns
         self._turn: Queue | None = None
@@ -61,7 +64,10 @@ class Scorer:
         return reward
 
     async def _call(self, request: RewardRequest) -> dict[str, Any]:
-        """A worker's end fails all its calls. They are tried again one at a time, so that only the cause is lost."""
+        """Call a reward worker.
+
+        A worker's end fails all its calls. They are tried again one at a time, so that only the cause is lost.
+        """
         if result := await self._attempt(request):
             return result
         async with self._alone:

@@ -52,7 +52,10 @@ async def store(rows: list[NewRow], partition: str) -> None:
 
 
 def batches(rows: list[NewRow]) -> list[list[NewRow]]:
-    """Rows share a call if they have the same fields, and their tensors differ in the first dimension at most."""
+    """Group the rows that can share a call.
+
+    They have the same fields, and their tensors differ in the first dimension at most.
+    """
     alike = defaultdict(list)
     for row in rows:
         shapes = ((name, value.shape[1:] if torch.is_tensor(value) else None) for name, value in row.fields.items())

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 MOST_SLOWDOWN = 10
-"""A test may take this many times its limit by the wall clock, while the machine is busy with other work."""
+"""How many times its limit a test may take by the wall clock, while the machine is busy with other work."""
 TICK = 0.1
 _FILES, _FILE_BYTES = 64, 16 << 20
 

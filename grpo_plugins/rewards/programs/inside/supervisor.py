@@ -63,7 +63,7 @@ def _protect_self() -> None:
 
 
 def _outcomes(job: dict) -> Iterator[str]:
-    """Those of the assertions, and then those of the inputs."""
+    """Yield the outcomes of the assertions, and then those of the inputs."""
     left = list(job["assertions"])
     while left:
         for verdict in _try_assertions(job, left):

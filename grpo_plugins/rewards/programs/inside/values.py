@@ -16,7 +16,10 @@ _COPIED = {*_SEQUENCES, *_MAPPINGS, *_WRITTEN, *_DATES, *_FIELDS, _ARRAY}
 
 
 def encode(value: object, lend: Callable[[object], list]) -> object:
-    """A scalar stays as it is, and anything else becomes `[kind, content]`. `lend` takes what cannot be copied."""
+    """Turn a value into JSON's types.
+
+    A scalar stays as it is, and anything else becomes `[kind, content]`. `lend` takes what cannot be copied.
+    """
     if value is None or isinstance(value, int | float | str):
         return value
     for base in type(value).__mro__:
@@ -39,7 +42,10 @@ def _content(kind: str, value, lend: Callable[[object], list]) -> object:  # typ
 
 
 def decode(data: object, borrow: Callable[[str, int], object]) -> object:
-    """Builds only the types above, whatever `data` asks for. `borrow` takes every other kind."""
+    """Turn JSON back into a value, of the types above only, whatever `data` asks for.
+
+    `borrow` takes every other kind.
+    """
     if isinstance(data, dict):
         raise ValueError("No value is encoded as a JSON object.")
     if not isinstance(data, list):
