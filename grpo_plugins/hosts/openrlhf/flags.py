@@ -96,7 +96,7 @@ def show(flag: str, value: Any) -> list[str]:
 
 
 def launch_flags(recipe: str, task: str | None = None, sizes: Mapping[str, int | None] | None = None) -> list[str]:
-    """`sizes` has keys of SIZES, and beats the recipe."""
+    """Return the flags that launch a recipe. `sizes` has keys of SIZES, and takes precedence over the recipe."""
     content = without_sources(recipe)
     try:
         size = {key: (sizes or {}).get(key) or OmegaConf.select(content, key, default=SIZES[key]) for key in SIZES}

@@ -42,7 +42,7 @@ class Engine:
 
     folder: Path
     generations: dict[str, Path]
-    """Where it writes each model's responses, by the model's label."""
+    """The file to which verl writes each model's responses, by the model's label."""
     launch: Launch
     conditions: dict[str, Any]
     """What eval.json records of how the responses were drawn and scored."""
@@ -54,7 +54,10 @@ class Engine:
 
 class Evaluation:
     def __init__(self, subjects: Mapping[str, Subject], settings: EvalSettings, out: Path) -> None:
-        """`subjects` are by their label, which is also the folder for their results under `out`."""
+        """Plan the evaluation.
+
+        The keys of `subjects` are labels, which also name the folders for the results under `out`.
+        """
         self._subjects, self._out, self._n = dict(subjects), out, settings.n
         given_data = bool(settings.files)
         settings = replace(settings, files=settings.files or _validation_files(subjects))
@@ -77,7 +80,10 @@ class Evaluation:
         return self._count * self._n
 
     def checked_engines(self, check: Callable[[str, list[str], Path], Launch]) -> list[Engine]:
-        """Models share an engine if their recipes differ only in the weights that are loaded over the model."""
+        """Return the checked starts of verl.
+
+        Models share one if their recipes differ only in the weights that are loaded over the model.
+        """
         (work := self._out / "verl").mkdir(exist_ok=True)
         files = {name: work / f"problems{name and '-'}{name}.parquet" for name in self._problems}
         for name, table in self._problems.items():
@@ -178,7 +184,10 @@ def _overlaps(tables: Sequence[pyarrow.Table], subjects: Mapping[str, Subject]) 
 
 
 def _with_the_longest_limit(settings: EvalSettings, subjects: Mapping[str, Subject]) -> EvalSettings:
-    """A shorter limit would cut off the responses of the runs that were trained to write more."""
+    """Give every model the longest of the runs' response limits.
+
+    A shorter limit would cut off the responses of the runs that were trained to write more.
+    """
     limits = {
         (each.run_settings or {})["actor_rollout_ref"]["rollout"]["response_length"] for each in subjects.values()
     }
