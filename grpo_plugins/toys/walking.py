@@ -12,7 +12,7 @@ from typing import Any
 
 from grpo_plugins.toys.task import Problem, ToyTask
 
-ROOMS, FARTHEST, HELD_OUT_WALKS, MOST_TURNS = range(16), 4, 24, 8
+ROOMS, FARTHEST, HELD_OUT_WALKS, MOST_TURNS = range(10), 4, 12, 8
 WALKERS = ("robot", "cart", "drone", "rover")
 WAYS = {"left": -1, "right": 1}
 MOVE_REWARD = 0.1
@@ -28,7 +28,7 @@ def score(data_source: str, solution_str: str, ground_truth: str, extra_info: An
 
 def move(question: str, room: int | None, way: str) -> tuple[int, float]:
     """The next room and the move's reward. `room` is None before the first move."""
-    start, goal = map(int, re.findall(r"\d+", question))
+    goal, start = map(int, re.findall(r"\d+", question))
     room = start if room is None else room
     reached = _next_room(room, way)
     return reached, MOVE_REWARD * (abs(goal - room) - abs(goal - reached))
@@ -55,10 +55,10 @@ def build() -> ToyTask:
     walks = [(start, goal) for start in ROOMS for goal in ROOMS if 0 < abs(goal - start) <= FARTHEST]
     Random(0).shuffle(walks)
     problems = [
-        Problem([f"Take the {walker} from {start} to {goal} ."], str(goal), partial(_teacher, start, goal))
+        Problem([f"Take the {walker} to {goal} from {start}"], str(goal), partial(_teacher, start, goal))
         for start, goal in walks
         for walker in WALKERS
     ]
     held_out = HELD_OUT_WALKS * len(WALKERS)
     tools = [{"class_name": "grpo_plugins.hosts.verl.toy_tool.Move", "config": {"type": "native"}}]
-    return ToyTask(problems[held_out:], problems[:held_out], warm_start_steps=700, tools=tools)
+    return ToyTask(problems[held_out:], problems[:held_out], warm_start_steps=800, tools=tools)

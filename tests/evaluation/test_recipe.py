@@ -20,7 +20,7 @@ from grpo_plugins.hosts.verl.evaluation.engines import Evaluation
 from grpo_plugins.hosts.verl.evaluation.recipe import EvaluationRecipe, check_evaluation, sampling_of
 from grpo_plugins.hosts.verl.evaluation.subjects import find_subject, find_subjects
 from grpo_plugins.hosts.verl.launch import prepare_launch
-from grpo_plugins.hosts.verl.settings import MODEL, ROLLOUT, get
+from grpo_plugins.hosts.verl.settings import MODEL, ROLLOUT, get, method_of
 from grpo_plugins.toys.assets import toy_asset
 
 SECTIONS = ("data", "actor_rollout_ref", "reward", "trainer")
@@ -89,6 +89,13 @@ def test_a_run_a_checkpoint_and_a_model_are_told_apart(make_run, tmp_path):
     (run / "checkpoints/latest_checkpointed_iteration.txt").unlink()
     with pytest.raises(ConfigError, match="has saved no checkpoint"):
         find_subject(str(run))
+
+
+def test_a_run_that_was_trained_on_turns_adds_up_their_rewards_here_too(make_run, data):
+    run = make_run()
+    with (run / "config.yaml").open("a") as file:
+        file.write("grpo: {estimator: gigpo}")
+    assert method_of(checked(run, data)).turn_readers
 
 
 def test_a_clusters_run_supplies_its_engine_and_prompt_settings_but_not_its_method(make_run, data):

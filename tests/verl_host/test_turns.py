@@ -11,6 +11,7 @@ from verl.workers.rollout.replica import TokenOutput
 
 from grpo_plugins import ConfigError, DataError
 from grpo_plugins.hosts.verl.drop_ins import DropInEstimator
+from grpo_plugins.hosts.verl.rollout.validation import without_lists
 from grpo_plugins.hosts.verl.rollout.worker import SamplingWorker
 from grpo_plugins.hosts.verl.stored_turns import StoredTurns
 from grpo_plugins.toys import walking
@@ -58,6 +59,10 @@ def test_values_that_do_not_line_up_stop_the_run(extra, message):
         stored_turns((0, [1, 0, 1], extra))["state"]
 
 
+def test_validation_averages_no_list_of_states():
+    assert without_lists({"acc": [1], "turn_state": [[(), ("key", "lamp")]]}) == {"acc": [1]}
+
+
 def test_a_drop_in_name_is_refused():
     with pytest.raises(ConfigError, match="turn_return needs an episode's turns"):
         DropInEstimator("turn_return").method({})
@@ -81,7 +86,7 @@ def walk(monkeypatch):
 
             worker = SamplingWorker(config, SimpleNamespace(generate=generate, _load_balancer=None), None, None)
             move, worker.tools[0].execute = worker.tools[0].execute, execute
-            row = {"raw_prompt": [{"role": "user", "content": "Take the cart from 3 to 5 ."}]}
+            row = {"raw_prompt": [{"role": "user", "content": "Take the cart to 5 from 3"}]}
             (output,) = await worker.agent_loops.run("tool_agent", {}, row, {})
             own = [token for token, mask in zip(output.response_ids, output.response_mask, strict=True) if mask]
             return output.extra_fields, worker.tokenizer.decode(own, skip_special_tokens=True)

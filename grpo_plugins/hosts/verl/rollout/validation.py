@@ -2,8 +2,7 @@
 
 from collections import Counter
 
-import numpy as np
-
+from grpo_plugins.api.turns import is_list
 from grpo_plugins.core.pass_rates import solved
 from grpo_plugins.hosts.common.metrics import pass_at_k_metrics
 from grpo_plugins.hosts.common.outcomes import accuracy
@@ -20,5 +19,5 @@ def pass_at_k_of(sources: list[str], uids: list[str], columns: dict[str, list], 
 
 
 def without_lists(columns: dict[str, list]) -> dict[str, list]:
-    """verl would fail to average a column with one number per token."""
-    return {name: values for name, values in columns.items() if not any(np.ndim(value) for value in values)}
+    """verl would fail to average a column with a value for each token or turn."""
+    return {name: values for name, values in columns.items() if not any(map(is_list, values))}
