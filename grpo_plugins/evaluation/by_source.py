@@ -20,7 +20,7 @@ def read_by_source(
     by_source, source_of = defaultdict(list), source_finder(sources)
     for file in files:
         by_source[source_of(file) or _suited(sources, file, task_of(file))].append(file)
-    tables, notes, labels = {}, [], set[str]()
+    tables, notes, labels = {}, list[str](), set[str]()
     for name, found in by_source.items():
         task = Task.__members__.get(str(sources[name].reward))
         table, more = read_problems(found, task)

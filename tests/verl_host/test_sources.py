@@ -17,6 +17,7 @@ from verl.utils.dataset.rl_dataset import collate_fn
 from grpo_plugins import GrpoError
 from grpo_plugins.core.sources import sources_of, weights_of
 from grpo_plugins.evaluation.by_source import read_by_source
+from grpo_plugins.hosts.openrlhf.flags import launch_flags
 from grpo_plugins.hosts.verl.launch import prepare_launch
 from grpo_plugins.hosts.verl.rollout.reward_guard import GuardedRewardWorker
 from grpo_plugins.hosts.verl.rollout.reward_request import RewardRequest
@@ -140,6 +141,12 @@ def test_weights_are_sizes_unless_one_is_given():
 def test_faults_are_refused_by_name(tmp_path, flags, message):
     with pytest.raises(GrpoError, match=message):
         launched(tmp_path, SUMS, flags)
+
+
+def test_openrlhfs_flags_are_refused_for_a_recipe_with_sources(tmp_path):
+    (tmp_path / "mix.yaml").write_text("defaults: [grpo, _self_]\nsources: {a: {files: a.parquet, reward: math}}")
+    with pytest.raises(GrpoError, match=r"only verl reads\. On OpenRLHF"):
+        launch_flags("mix.yaml")
 
 
 def test_resuming_knows_each_sources_reward_and_weight_but_not_where_its_server_is(tmp_path):

@@ -50,7 +50,7 @@ class DataFile:
             firsts.setdefault(str(row[column]), number)
             if len(firsts) == most:
                 break
-        found, start = {}, 0
+        found, start = dict[int, dict[str, Any]](), 0
         for batch in self._batches(self.schema.names, 1024):
             here = [number for number in firsts.values() if start <= number < start + len(batch)]
             found |= {number: batch.slice(number - start, 1).to_pylist()[0] for number in here}
