@@ -1,4 +1,4 @@
-"""The timing in docs/eval.md: from the generations on disk to the results, beside verl's validation metrics.
+"""Times `eval` from the generations on disk to the results, beside verl's validation metrics.
 
 python tests/benchmarks/evaluation.py --problems 1000 --n 256
 """

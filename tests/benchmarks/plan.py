@@ -1,4 +1,4 @@
-"""The figures of `plan` in docs/planning.md and the timings of `prepare` in docs/data.md, on generated data.
+"""Times `plan` and `prepare` on generated data, and prints the table of few tries in docs/planning.md.
 
 python tests/benchmarks/plan.py plan --rows 1000000
 python tests/benchmarks/plan.py prepare math --rows 1000000
