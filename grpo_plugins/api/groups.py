@@ -82,7 +82,7 @@ class Groups(Record):
 
     @cached_property
     def mean(self) -> Tensor:
-        """Equals the reward exactly on a tie."""
+        """Each group's mean reward. On a tie it equals the reward exactly."""
         return self._low + (self.rewards - self._low).mean(1, keepdim=True)
 
     @cached_property
@@ -93,7 +93,7 @@ class Groups(Record):
 
     @cached_property
     def sample_std(self) -> Tensor:
-        """Divides by size - 1; 0 for a group of one."""
+        """Each group's std with the divisor size - 1. A group of one gets 0."""
         return (self.centered.square().sum(1, keepdim=True) / max(self.size - 1, 1)).sqrt()
 
     @cached_property

@@ -20,7 +20,7 @@ def bounded_exp(x: Tensor) -> Tensor:
 
 
 def usable_log_probs(values: Tensor) -> Tensor:
-    """Which of these can be the log-prob of a token that was sampled. NaN cannot."""
+    """Mark the values that can be the log-prob of a sampled token. NaN cannot."""
     return values.abs() < 1000
 
 
@@ -57,7 +57,7 @@ class Tokens(Record):
 
     @cached_property
     def ratio(self) -> Tensor:
-        """pi / pi_old."""
+        """The probability ratio pi / pi_old."""
         return bounded_exp(self.log_ratio)
 
     @cached_property

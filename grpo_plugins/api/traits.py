@@ -14,7 +14,7 @@ F = TypeVar("F", bound=Function)
 @dataclass(frozen=True)
 class Traits:
     columns: tuple[str, ...] = ()
-    """The columns that it reads: of the data set, of the reward function, or `put` by an earlier plugin."""
+    """The columns that the plugin reads: of the data set, of the reward function, or `put` by an earlier plugin."""
 
 
 @dataclass(frozen=True)
@@ -22,19 +22,19 @@ class GroupTraits(Traits):
     """What estimators and shapers share."""
 
     implements: str | None = None
-    """The usual name of its formula, such as `rloo`. A host's setting may select it by that name."""
+    """The usual name of the plugin's formula, such as `rloo`. A host's setting may select it by that name."""
     learns_from_ties: bool = False
-    """It gives tied groups a signal, which filtering them would remove."""
+    """The plugin gives tied groups a signal, which filtering them would remove."""
 
 
 @dataclass(frozen=True)
 class EstimatorTraits(GroupTraits):
     divides_by_std: bool | None = None
-    """Whether it divides by the rewards' std, where a host has a setting for that. None is neither."""
+    """Whether the estimator divides by the rewards' std, as a host's setting may say. None leaves that open."""
     without_std: Mapping[str, Any] = field(default_factory=dict)
-    """The options that stop it from dividing."""
+    """The options that stop the estimator from dividing by the std."""
     min_group_size: int = 1
-    """It gives only zeros to a smaller group."""
+    """The smallest group that the estimator can use. A smaller one gets only zeros."""
 
 
 @dataclass(frozen=True)
@@ -54,21 +54,21 @@ class TokenTraits(Traits):
     entropy: bool = False
     """It reads the entropy."""
     rollout_log_probs: bool = False
-    """It cannot do without the sampler's log-probs. Every correction is taken to need them."""
+    """The plugin cannot do without the sampler's log-probs. Every correction is taken to need them."""
     reweights: bool = False
-    """It divides by the sampler's probability, which only one part of a method may do."""
+    """The plugin divides by the sampler's probability, which only one part of a method may do."""
 
 
 @dataclass(frozen=True)
 class CorrectionTraits(TokenTraits):
     needs_same_policy: bool = False
-    """It masks most rows unless the sampler differs from the learner only by rounding."""
+    """The correction masks most rows unless the sampler differs from the learner only by rounding."""
 
 
 @dataclass(frozen=True)
 class LossTraits(TokenTraits):
     implements: str | None = None
-    """The usual name of its formula, such as `gspo`. A host's setting may select it by that name."""
+    """The usual name of the loss's formula, such as `gspo`. A host's setting may select it by that name."""
     zero_at_zero_advantage: bool = False
     """It is 0, with gradient 0, on a row with advantage 0, and its rows do not affect each other."""
     signal_columns: tuple[str, ...] | None = None
@@ -76,13 +76,13 @@ class LossTraits(TokenTraits):
     ignores_old_policy: bool = False
     """It is a KL term that reads neither the old log-probs nor the ratio."""
     stops_gradient: bool = False
-    """Its gradient is on purpose not the slope of its value."""
+    """The loss stops part of its gradient on purpose, so the gradient is not the slope of its value."""
     needs_off_policy: bool = False
-    """It is plain GRPO while the ratio is 1, so it needs several updates or epochs per rollout."""
+    """The loss is plain GRPO while the ratio is 1, so it needs several updates or epochs per rollout."""
     plain_ppo: bool = False
-    """It is PPO's clipped loss, which every host has as its default."""
+    """The loss is PPO's clipped loss, which every host has as its default."""
     k3_beta: float | None = None
-    """Its coefficient, if it is the plain k3 estimate of the KL."""
+    """The loss's coefficient, if it is the plain k3 estimate of the KL."""
     clip_bounds: Mapping[str, Literal["low", "high", "dual"]] = field(default_factory=dict)
     """The options that mean the same as a host's lower clip, upper clip or dual clip."""
     gate_temperatures: Mapping[str, Literal["positive", "negative"]] = field(default_factory=dict)
@@ -94,15 +94,15 @@ class DrawTraits(Traits):
     """The traits of a sampler that edits one prompt's draws."""
 
     rewords: bool = False
-    """It draws from other wordings of the prompt."""
+    """The sampler draws from other wordings of the prompt."""
     anchored: bool = False
-    """Its reworded draws are scored on the original prompt."""
+    """The sampler's reworded draws are scored on the original prompt."""
     temperatures: bool = False
-    """It sets temperatures."""
+    """The sampler sets temperatures."""
     own_temperature: bool = False
-    """Each of its draws is scored at the temperature that it was sampled at."""
+    """Each of the sampler's draws is scored at the temperature that it was sampled at."""
     group_factor: int = 1
-    """How many times it multiplies the group size."""
+    """How many times the sampler multiplies the group size."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class ChooserTraits(Traits):
     chooses: bool = False
     """Declaring this is what makes a sampler `(candidates: Candidates, *, options) -> positions`."""
     candidates: int = 1
-    """How many prompts it wants to see for each one that the step needs."""
+    """How many prompts the sampler wants to see for each one that the step needs."""
 
 
 @dataclass(frozen=True)
@@ -122,25 +122,25 @@ class AllocatorTraits(Traits):
     allocates: bool = False
     """Declaring this is what makes a sampler `(pool: Pool, *, options) -> [prompts]`."""
     min_draws: int | None = None
-    """The fewest draws that it gives a prompt, if it promises that."""
+    """The fewest draws that the sampler gives a prompt, if it promises that."""
     history: int = 0
-    """How many numbers it keeps for each prompt, across steps and checkpoints."""
+    """How many numbers the sampler keeps for each prompt, across steps and checkpoints."""
 
 
 @dataclass(frozen=True)
 class RewardTraits(Traits):
     optional_columns: tuple[str, ...] = ()
-    """The columns that it reads where the data has them."""
+    """The columns that the reward reads where the data has them."""
     needs_reference: bool = True
-    """It cannot score a row that has no reference."""
+    """The reward cannot score a row that has no reference."""
     reference_columns: tuple[str, ...] = ("reference", "answer", "ground_truth")
     """The columns in which `prepare` looks for the reference."""
     instruction: str = ""
     """What `prepare` adds to each question."""
     check: Callable[[Mapping[str, Any]], object] | None = None
-    """Gets the options before a run, and raises GrpoError if the reward cannot work on this machine."""
+    """A function that gets the options before a run, and raises GrpoError if the reward cannot work on this machine."""
     check_reference: Callable[[Any], object] | None = None
-    """Gets each row's reference before a run, and raises DataError if it is unusable."""
+    """A function that gets each row's reference before a run, and raises DataError if it is unusable."""
 
 
 TRAITS: dict[str, type[Traits]] = {

@@ -137,7 +137,10 @@ def _failure_lines(records: list[dict[str, Any]], log: Path) -> list[str]:
 
 
 def _held_out(data: dict[str, Any]) -> dict[str, float]:
-    """verl's keys are val-core/<data source>/<acc or reward>/mean@<samples>."""
+    """Return a step's held-out scores by their labels.
+
+    verl's keys are val-core/<data source>/<acc or reward>/mean@<samples>.
+    """
     scores = {}
     for key, value in data.items():
         if (match := HELD_OUT.match(key)) and value is not None:

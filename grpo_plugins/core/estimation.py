@@ -21,12 +21,12 @@ from grpo_plugins.errors import ConfigError, DataError, PluginError
 
 @dataclass(frozen=True)
 class Estimate:
-    """One entry per row, on the CPU."""
+    """The advantages of one rollout, and what goes with them. Each tensor has one entry per row, on the CPU."""
 
     values: Tensor
     """What the last plugin returned, as float64, or its mean over the row's turns. 0 on rows that are not scored."""
     scored: Tensor
-    """False on filler, rejected, unscored and dropped rows, which leave the baseline and the loss's denominators."""
+    """The rows that count in the baseline and the loss's denominators: not filler, rejected, unscored or dropped."""
     muted: Tensor
     """Rows whose reward stays in the baseline, but which get weight 0."""
     groups: Tensor
@@ -44,7 +44,7 @@ class Estimate:
 
     @property
     def advantages(self) -> Tensor:
-        """0 on muted rows too, so that they have no policy gradient even if their weight is kept."""
+        """Each row's advantage. Muted rows have 0, so they have no policy gradient even if their weight is kept."""
         return self.values.masked_fill(self.muted, 0.0)
 
     @property
@@ -133,7 +133,10 @@ def reads_turns(stage: Bound, response_budget: int | None) -> bool:
 
 
 def _turn_table(batch: Batch, values: Tensor, by_turn: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """A line for each episode. Where the estimator returned one value for an episode, each turn gets it."""
+    """Return the advantages as `[episodes, turns]`.
+
+    Where the estimator gave an episode one value, each turn gets it.
+    """
     turns, scored = batch.turns, batch.scored
     table = torch.zeros(turns.mask.shape, dtype=torch.float64)
     table[turns.episodes[scored]] = values[scored, None]
@@ -143,7 +146,10 @@ def _turn_table(batch: Batch, values: Tensor, by_turn: list[tuple[Tensor, Tensor
 
 
 def _refuse_lost_rewards(rewards: Tensor, scored: Tensor, last: Tensor) -> None:
-    """An episode's earlier rows may repeat the reward of its `last` row, or have 0. Any other would be dropped."""
+    """Refuse a reward that would be lost.
+
+    An episode's earlier rows must repeat the reward of its `last` row, or have 0.
+    """
     lost = scored & (rewards != 0) & ((rewards - rewards[last]).abs() >= TIE_SPREAD)
     if lost.any():
         row = int(lost.nonzero()[0])

@@ -61,7 +61,7 @@ class Method:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **context: Any) -> "Method":
-        """From a `grpo:` block. Keys that are left out take the values of the `grpo` recipe."""
+        """Build a method from a `grpo:` block. Keys that are left out take the values of the `grpo` recipe."""
         try:
             block: Any = OmegaConf.to_container(config, resolve=True) if OmegaConf.is_config(config) else config
         except OmegaConfBaseException as error:
@@ -70,7 +70,7 @@ class Method:
 
     @classmethod
     def from_recipe(cls, recipe: str | Path, **context: Any) -> "Method":
-        """From a built-in recipe's name or a YAML file."""
+        """Build a method from a built-in recipe's name or a YAML file."""
         return cls.from_config(load_recipe(recipe).grpo, **context)
 
     def declares(self, trait: str) -> bool:
@@ -84,7 +84,7 @@ class Method:
 
     @cached_property
     def turn_readers(self) -> list[str]:
-        """The names of the estimator and the shapers, where they look at an episode's turns."""
+        """The names of the estimator and the shapers that look at an episode's turns."""
         parts = (*self.parts.shapers, self.parts.estimator, *self.parts.advantage_shapers)
         return [part.name for part in parts if part and reads_turns(part, self.response_budget)]
 

@@ -26,7 +26,7 @@ class Rehearsal:
 
 @lru_cache(maxsize=8)
 def rehearse(method: Method) -> Rehearsal:
-    """Raises ConfigError where a plugin finds that its options do not fit the run."""
+    """Call each of the method's plugins once. Raise ConfigError if one finds that its options do not fit the run."""
     method, found = copy.copy(method), Rehearsal()
     method.state = {}
     rows = max(2, method.parts.estimator.traits.min_group_size if method.parts.estimator else 1)

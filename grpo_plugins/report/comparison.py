@@ -21,7 +21,7 @@ class Comparison:
     arms: list[Arm]
     baseline: Arm | None
     metrics: list[str]
-    """Those that the user asked for by name."""
+    """The metrics that the user asked for by name."""
     paths: dict[Run, str]
     notes: list[str]
 
@@ -99,13 +99,16 @@ def _step_notes(arms: Sequence[Arm]) -> list[str]:
 
 
 def _only_copy(folder: Path, runs: Collection[Run]) -> Run | None:
-    """Runs are often copied from a cluster. A sweep's run is known by its last two folders, ARM/seed-N."""
+    """Find the one run that is a copy of this folder, as from a cluster.
+
+    A sweep's run is known by its last two folders, ARM/seed-N.
+    """
     alike = [run for run in runs if run.path.resolve().parts[-2:] == folder.parts[-2:]]
     return alike[0] if len(alike) == 1 else None
 
 
 def _find_arm(text: str, arms: Sequence[Arm]) -> Arm:
-    """By its label, or by a path that holds runs of no other arm."""
+    """Find an arm by its label, or by a path that holds runs of no other arm."""
     found = [arm for arm in arms if arm.label == text]
     if not found and os.path.exists(path := os.path.expanduser(text)):
         folder = Path(path).resolve()

@@ -23,7 +23,7 @@ MODEL = "actor_rollout_ref.model.path"
 SAMPLING = "actor_rollout_ref.rollout.val_kwargs"
 OVER_PROBLEMS = "†"
 MANY_BENCHMARKS = 4
-"""From this many on, a label in each heading would make the table too wide for a page."""
+"""The number of benchmarks from which a label in each heading would make the table too wide for a page."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,10 @@ class PaperTable:
 
 
 def with_base_models(comparison: Comparison) -> Comparison:
-    """If nothing was evaluated, the runs' validation before their first step stands for the base model."""
+    """Add a row for each base model.
+
+    If nothing was evaluated, the runs' validation before their first step stands for the base model.
+    """
     if any(run.evaluations for run in comparison.runs):
         return comparison
     by_model = defaultdict(list)
@@ -101,7 +104,10 @@ def _about_intervals(details: Sequence[str]) -> str:
 
 
 def _labels(shown: Sequence[Arm], every: Sequence[Arm]) -> dict[Arm, str]:
-    """A model that some arm began with is called the base model, with its name if there are several."""
+    """Return each arm's label.
+
+    A model that some arm began with is called the base model, with its name if there are several.
+    """
     starts = {_place(arm.value(MODEL)) for arm in every if arm.settings and arm.last_step}
     labels = {arm: arm.label for arm in shown}
     for arm in shown:

@@ -51,7 +51,10 @@ class Run:
         return Series(np.append(0.0, totals.x), np.append(0.0, totals.y))
 
     def _stock_batch_sizes(self) -> Series | None:
-        """A step's tokens over its mean length. Failed or padding rows show as a size that changes or is not whole."""
+        """Return stock verl's rows in each step, as its tokens over its mean length.
+
+        Failed or padding rows show as a size that changes or is not whole.
+        """
         found = [self.series[name] for name in TOKEN_COUNTS if name in self.series]
         if len(found) < 3 or len({len(series.x) for series in found}) > 1 or any(map(DISCARDS.match, self.series)):
             return None
@@ -71,7 +74,7 @@ class Run:
 
     @cached_property
     def pass_at_k(self) -> dict[str, dict[int, Series]]:
-        """By data source and k."""
+        """Validation's pass@k, by data source and k."""
         found: dict[str, dict[int, Series]] = {}
         for name, series in self.series.items():
             if match := PASS_AT_K.match(name):

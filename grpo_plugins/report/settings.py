@@ -38,7 +38,7 @@ VERL = "verl"
 @dataclass(frozen=True)
 class Settings:
     values: dict[str, str]
-    """By dotted key, as text. Seeds of one recipe agree on all of them."""
+    """The settings as text, by dotted key. Seeds of one recipe agree on all of them."""
     recipe: str | None
     choices: dict[str, str]
     """The task and the machine."""
@@ -107,7 +107,10 @@ def _recipe(chosen: dict[str, str]) -> str | None:
 
 
 def _foreign_checkpoint(config: dict[str, Any]) -> str | None:
-    """Resuming from its own checkpoint changes nothing. Starting from another run's is like another model."""
+    """Return the other run's checkpoint that this run started from, if any.
+
+    That counts as another model, while resuming from its own checkpoint changes nothing.
+    """
     start = config.get("trainer.resume_from_path")
     if config.get("trainer.resume_mode") != "resume_path" or not start:
         return None

@@ -53,7 +53,10 @@ class ExampleTurns(Mapping[str, list]):
 
 
 def _results(per_turn: Tensor, batch: Batch) -> Tensor:
-    """Each column is a row's: its mean value; 1 if muted and 2 if dropped; what was put; and each turn's value."""
+    """Return the results to compare, a column for each row.
+
+    It has the row's mean value; 1 if muted and 2 if dropped; what was put; and each turn's value.
+    """
     per_turn = torch.where(batch.turns.row_mask & ~batch.dropped[:, None], per_turn, 0.0)
     means, turns = per_turn.sum(1) / batch.turns.counts, per_turn.T if batch.turns.were_read else ()
     return torch.stack([means, batch.muted + 2.0 * batch.dropped, *batch.put.values(), *turns])

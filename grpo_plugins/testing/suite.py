@@ -38,7 +38,7 @@ def expect(condition: Any, message: str) -> None:
 
 
 def close(first: Tensor, second: Tensor) -> bool:
-    """Equal but for the order of float64 sums."""
+    """Whether two tensors are equal but for the order of float64 sums."""
     scale = float(second.detach().abs().max()) if second.numel() else 0.0
     return torch.allclose(first, second, rtol=1e-6, atol=1e-9 * (1 + scale))
 
@@ -58,7 +58,10 @@ def bind(kind: str, plugin: str | Function, options: Mapping[str, Any]) -> Bound
 
 
 class Suite:
-    """Each name in CHECKS is a method that raises Fault. The others mean nothing unless `runs` passes."""
+    """The checks of one plugin.
+
+    Each name in CHECKS is a method that raises Fault. The others mean nothing unless `runs` passes.
+    """
 
     CHECKS: ClassVar[tuple[str, ...]] = ("signature", "runs", "inputs_unchanged", "repeatable", "declarations")
     ARGUMENTS: ClassVar[tuple[str, ...]]
@@ -111,7 +114,7 @@ class Suite:
         )
 
     def inputs(self, *arguments: Any) -> dict[str, Any]:
-        """By name, what the plugin is given and must leave as it is."""
+        """Return what the plugin is given and must leave as it is, by name."""
         raise NotImplementedError
 
     def columns(self, prompts: Sequence[int]) -> "Columns":

@@ -68,7 +68,10 @@ def gradient_by_solve_rate(rewards: Tensor, groups: Tensor, scored: Tensor, pull
 
 
 def pass_at_k_metrics(prompts: Iterable[tuple[str, int, int]]) -> dict[str, float]:
-    """From each prompt's data source, tries and successes, for k = 1, 2, 4, ... up to the fewest tries."""
+    """Return each source's pass@k, from each prompt's source, tries and successes.
+
+    k is 1, 2, 4, ... up to the fewest tries.
+    """
     by_source = defaultdict(list)
     for source, *counts in prompts:
         by_source[source].append(counts)

@@ -43,14 +43,20 @@ def group_problems(method: Method, setting: str, responses: int) -> Iterator[str
 
 
 def on_policy_problems(method: Method, updates: int, fix: str = "Set grpo.updates_per_rollout=4.") -> Iterator[str]:
-    """`updates` counts the optimiser steps on one rollout, over all epochs."""
+    """Refuse a loss that needs several updates and gets one.
+
+    `updates` counts the optimiser steps on one rollout, over all epochs.
+    """
     loss = method.parts.loss
     if loss and loss.traits.needs_off_policy and updates == 1:
         yield f"{loss.name} with one update and one epoch per rollout is plain GRPO, since the ratio is always 1. {fix}"
 
 
 def row_share_problems(method: Method, hosts_own_term: bool) -> Iterator[str]:
-    """`hosts_own_term` says whether the host adds a KL term or an entropy bonus."""
+    """Refuse `kl_row_share` where it has no effect.
+
+    `hosts_own_term` says whether the host adds a KL term or an entropy bonus.
+    """
     if method.config.kl_row_share < 1 and not (method.parts.kl or hosts_own_term):
         yield "grpo.kl_row_share has no effect without a KL term, since dead rows do not run. Set it to 1."
 
@@ -71,7 +77,7 @@ def column_problems(method: Method, in_data: Collection[str], from_reward: Colle
 
 
 def rewording_problems(method: Method, prompts: Iterable[Prompt], source: str) -> Iterator[str]:
-    """It reads `prompts` only until one is reworded."""
+    """Refuse data in which a rewording sampler finds nothing to use. `prompts` is read only until one is reworded."""
     if not method.declares("rewords"):
         return
     if not any(draw.wording for prompt in prompts for draw in method.draws(prompt, prompt.group_size, step=1)):

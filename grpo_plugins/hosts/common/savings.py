@@ -15,7 +15,7 @@ UNUSED_HEADS = ("classifier", "summary", "classif_")
 class Saving:
     title: str
     reasons: list[str]
-    """Why it is off."""
+    """Why the saving is off."""
 
     @property
     def on(self) -> bool:

@@ -45,7 +45,10 @@ class DropInLoss:
         self.plugin_name = plugin_name
 
     def method(self, actor: Any) -> Method:
-        """verl's defaults are PPO's, and may be far from this loss's, so a key at its default is not passed on."""
+        """Build the method from verl's keys.
+
+        verl's defaults are PPO's, and may be far from this loss's, so a key at its default is not passed on.
+        """
         options = {}
         for option, key in option_keys(_part(_method("loss", self.plugin_name), "loss")).items():
             value = actor.get(key.rpartition(".")[2])
@@ -103,7 +106,7 @@ def _method(kind: str, name: str, **options: Any) -> Method:
 
 
 def chosen_drop_ins(config: DictConfig) -> dict[str, str]:
-    """By kind, the name in verl's own key that is one of ours, or seems meant to be."""
+    """Return the names in verl's own keys that are ours, or seem meant to be, by their kind."""
     # With these, the user's own code may register an unknown name later, in a worker.
     modules = (f"{MODEL}.external_lib", "ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES")
     loads_code = any(get(config, key) for key in modules)

@@ -63,7 +63,7 @@ class Launch:
 
 
 def prepare_launch(recipe: str, overrides: Sequence[str], out: Path) -> Launch:
-    """Raises GrpoError for anything that would stop or spoil the run."""
+    """Compose and check a run. Raise GrpoError for anything that would stop or spoil it."""
     chosen, flags = _split_groups(recipe, overrides)
     own = recipe_files.load_recipe(recipe)
     selection, flags = _select_recipe(recipe, flags, out)
@@ -116,7 +116,7 @@ def _checked(arguments: list[str], config: DictConfig) -> Launch:
 
 
 def _default_machine(flags: list[str], own: DictConfig, task: str | None) -> str | None:
-    """None for the flags of a whole verl script, which is checked and run as it is."""
+    """Return the machine that suits the flags, or None for a whole verl script, which is checked and run as it is."""
     given = {key_of(flag): flag.partition("=")[2].strip("'\"") for flag in flags}
     engine = given.get(f"{ROLLOUT}.name") or get(own, f"{ROLLOUT}.name") or ROLLOUT_NAME
     if engine != ROLLOUT_NAME and any(key in given for key in SCRIPT_KEYS):
@@ -194,7 +194,7 @@ def _split_groups(recipe: str, overrides: Sequence[str]) -> tuple[dict[str, str]
 
 
 def _select_recipe(recipe: str, flags: list[str], out: Path) -> tuple[list[str], list[str]]:
-    """The overrides that select it, and the flags that remain."""
+    """Return the overrides that select the recipe, and the flags that remain."""
     if recipe in recipe_files.recipe_names():
         return ["+{}={}".format(*recipe_files.group_and_name(recipe))], flags
     text = recipe_files.as_group_member(Path(recipe))

@@ -16,7 +16,7 @@ _KEY = "reward.custom_reward_function"
 
 
 def selected_reward(config: DictConfig, key: str = _KEY) -> Reward | None:
-    """None if the run's reward function is not a plugin."""
+    """Return the run's reward plugin, or None if its reward function is not one."""
     function = OmegaConf.select(config, key)
     if function is None or function.get("path") != OUR_REWARDS:
         return None
@@ -45,7 +45,10 @@ def check_without_recipe(config: DictConfig) -> None:
 
 
 def add_row(data: Any, config: DictConfig) -> None:
-    """Only for our own score functions: a user's may store or print its `extra_info`."""
+    """Put the row into `extra_info`, but only for our own score functions.
+
+    A user's may store or print its `extra_info`.
+    """
     if not str(config.reward.custom_reward_function.path).startswith("pkg://grpo_plugins."):
         return
     columns, response = data.non_tensor_batch, data.batch["responses"][-1]

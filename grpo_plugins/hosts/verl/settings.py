@@ -40,7 +40,7 @@ def method_of(config: DictConfig) -> Method:
 
 
 def adopt_trainer_mode(config: DictConfig) -> None:
-    """A script's own trainer_mode would start verl's trainer with no recipe, so it becomes grpo.trainer."""
+    """Move a script's own trainer_mode into grpo.trainer, since it would start verl's trainer with no recipe."""
     v1 = config.trainer.v1
     if not OmegaConf.is_interpolation(v1, "trainer_mode") and config.grpo.trainer in ("sync", v1.trainer_mode):
         config.grpo.trainer, v1.trainer_mode = v1.trainer_mode, "${grpo_trainer:${grpo.trainer}}"
@@ -56,17 +56,26 @@ def get(config: DictConfig, key: str) -> Any:
 
 
 def mini_batch_size(prompts: int, updates: int) -> int:
-    """How a recipe hands grpo.updates_per_rollout to verl. Mini-batches hold whole prompts, whatever the group size."""
+    """Return the mini-batch size that gives this many updates.
+
+    Mini-batches hold whole prompts, whatever the group size.
+    """
     return max(prompts // updates, 1)
 
 
 def updates_per_rollout(config: DictConfig) -> int:
-    """The count in force, which all other code asks for. A script may have set verl's mini-batch size itself."""
+    """Return the number of updates in force, which all other code asks for.
+
+    A script may have set verl's mini-batch size itself.
+    """
     return math.ceil(config.data.train_batch_size / config.actor_rollout_ref.actor.ppo_mini_batch_size)
 
 
 def uses_verl_kl(config: DictConfig, method: Method) -> bool:
-    """`use_kl_loss` is also how a plugin gets its reference model; then verl's own term is off."""
+    """Whether verl's own KL term is on.
+
+    `use_kl_loss` is also how a plugin gets its reference model; then verl's own term is off.
+    """
     return bool(config.actor_rollout_ref.actor.use_kl_loss) and not method.declares("reference")
 
 

@@ -43,7 +43,7 @@ class StoredRows:
         return [self.batch.keys[row] for row in rows.tolist()]
 
     def fetch(self, *fields: str, rows: Tensor | None = None) -> TensorDict:
-        """Fields that some row lacks are left out."""
+        """Read these fields of the rows. A field that some row lacks is left out."""
         keys = self.batch.keys if rows is None else self.keys_of(rows)
         # TransferQueue refuses a request in which no field exists.
         return tq.kv_batch_get(keys, self.batch.partition_id, [*fields, "grpo_wording"])
@@ -64,7 +64,7 @@ class StoredRows:
         return row_sums(self.fetch("loss_mask")["loss_mask"]).long()
 
     def truncated(self, budget: int, end_tokens: Sequence[int]) -> Tensor:
-        """At the budget, and not ended by the model with its last token."""
+        """Mark the responses that were cut off: at the budget, and not ended by the model with its last token."""
         full = self.response_lengths >= budget
         if full.any():
             data = self.fetch("responses", "loss_mask", rows=full.nonzero().flatten())

@@ -38,7 +38,10 @@ UNUSABLE_ESTIMATORS = {"gae", "gdpo", "remax", "optimal_token_baseline", "tir_op
 
 
 class Conflicts:
-    """`typed` holds the keys that were given on the command line or in the user's recipe file."""
+    """Compares verl's settings with the method.
+
+    `typed` holds the keys that were given on the command line or in the user's recipe file.
+    """
 
     def __init__(self, config: DictConfig, method: Method, typed: Collection[str]) -> None:
         self.config, self.method, self.typed = config, method, typed
@@ -94,7 +97,10 @@ class Conflicts:
         return message
 
     def _can_adopt(self, changes: dict[str, Any]) -> bool:
-        """Not every value of verl's is one that the method's own options take."""
+        """Whether the method accepts these settings.
+
+        Not every value of verl's is one that the method's own options take.
+        """
         block = OmegaConf.create({"grpo": self.grpo.model_dump(mode="json")})
         for key, value in changes.items():
             OmegaConf.update(block, key, value, force_add=True)
@@ -209,7 +215,10 @@ def corrects_for_sampler(config: DictConfig, method: Method) -> bool:
 
 
 def on_policy_problems(config: DictConfig, method: Method, fix: str) -> Iterator[str]:
-    """In bypass mode the old policy is the sampler, so that even the first update is off-policy."""
+    """Refuse a loss that needs several updates and gets one.
+
+    In bypass mode the old policy is the sampler, so that even the first update is off-policy.
+    """
     if not get(config, f"{CORRECTION}.bypass_mode"):
         updates = settings.updates_per_rollout(config) * get(config, f"{ACTOR}.ppo_epochs")
         yield from rules.on_policy_problems(method, updates, fix)

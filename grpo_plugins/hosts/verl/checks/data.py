@@ -31,7 +31,7 @@ from grpo_plugins.hosts.verl.sources.rewards import config_of_source
 SAMPLE_ROWS = 250_000
 """The most that a quick review reads of one split."""
 SAMPLE_CHARACTERS = 30_000_000
-"""The most training text in which it looks for validation problems: about three seconds' work."""
+"""The most training text in which a quick review looks for validation problems: about three seconds' work."""
 
 
 def our_reward(config: DictConfig) -> str | None:
@@ -41,7 +41,7 @@ def our_reward(config: DictConfig) -> str | None:
 
 
 def require_reward_extra(config: DictConfig) -> None:
-    """Raises unless the run's reward plugin can work on this machine."""
+    """Raise GrpoError unless the run's reward plugin can work on this machine."""
     if reward := selected_reward(config):
         reward.check()
 
@@ -55,7 +55,10 @@ def scored_from_data(config: DictConfig, file: DataFile) -> bool:
 
 
 class DataReview:
-    """Raises DataError for a fault. With `quick`, the work is bounded, and the summary says what was left out."""
+    """Checks the data, and raises DataError for a fault.
+
+    With `quick`, the work is bounded, and the summary says what was left out.
+    """
 
     def __init__(self, config: DictConfig, method: Method, tokenizer: Any, quick: bool) -> None:
         self._config, self._method, self._tokenizer, self._quick = config, method, tokenizer, quick
@@ -225,7 +228,10 @@ class DataReview:
                 raise DataError(f"{path}, row {number}: {error}") from None
 
     def _unanswerable(self, split: Split) -> Iterator[str]:
-        """Such rows only cost their rollouts, and published sets have a few, so they do not stop a run."""
+        """Describe the rows that no response could get right.
+
+        Such rows only cost their rollouts, and published sets have a few, so they do not stop a run.
+        """
         rows = self._rows(split, "reward_model") if our_reward(self._config) == "math" else ()
         flawed = [
             f"{path}, row {number}: {flaw}"

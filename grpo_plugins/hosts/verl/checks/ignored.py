@@ -26,7 +26,10 @@ MEGATRON_LORA = {
 
 @skippable
 def ignored_settings(config: DictConfig, typed: Collection[str]) -> list[str]:
-    """`typed` holds the keys that the user gave, which count even at their default."""
+    """Return the settings that verl would ignore.
+
+    `typed` holds the keys that the user gave, which count even at their default.
+    """
     problems = [*_old_reward_keys(config, typed), *_data(config), *_sampling(config, typed), *_lora(config, typed)]
     problems += [*_reward_preset(config), *_copies_of_model_keys(config, typed)]
     if not config.trainer.use_v1:
@@ -48,7 +51,10 @@ def _set_keys(section: DictConfig, prefix: str) -> dict[str, Any]:
 
 
 def _moved_reward_keys(config: DictConfig, typed: Collection[str]) -> dict[str, Any]:
-    """verl has a function that moves its old keys under `reward`, but its main command does not call it."""
+    """Return the keys under `reward` that the old top-level ones stand for.
+
+    verl has a function that moves its old keys under `reward`, but its main command does not call it.
+    """
     if not any(_set_keys(config[name], name) for name in OLD_REWARD_SECTIONS):
         return {}
     from verl.experimental.reward_loop import migrate_legacy_reward_impl
@@ -77,7 +83,7 @@ def _reward_preset(config: DictConfig) -> Iterator[str]:
 
 
 def _copies_of_model_keys(config: DictConfig, typed: Collection[str]) -> Iterator[str]:
-    """These follow the model's key of the same name by default, and the engines read only that one."""
+    """Refuse the actor's and the reference's copies of a `model` key, since the engines read only the original."""
     for name in ("actor.use_remove_padding", "ref.use_remove_padding", "actor.use_fused_kernels"):
         key, read = f"actor_rollout_ref.{name}", f"{MODEL}.{name.partition('.')[2]}"
         if key in typed and get(config, key) != get(config, read):

@@ -174,7 +174,7 @@ def checked_method(config: DictConfig) -> Method:
 
 
 def _method(config: DictConfig) -> Method:
-    """Raises at once, since no other check can run without sound numbers and a method."""
+    """Build the method, or raise at once, since no other check can run without sound numbers and a method."""
     raise_all([*type_problems(config), *mixed_engines(config)])
     method = method_of(config)
     rehearse(method)  # a plugin can compare its options with the run only when it is called

@@ -44,7 +44,7 @@ def data_parallel_ranks(config: DictConfig) -> int:
 
 
 def rollouts_per_step(config: DictConfig, method: Method) -> int:
-    """Those that are trained on. Dynamic sampling draws more."""
+    """The number of responses that a step trains on. Dynamic sampling draws more."""
     return config.data.train_batch_size * config.actor_rollout_ref.rollout.n * method.group_factor
 
 
@@ -126,7 +126,7 @@ def megatron_warm_up(config: DictConfig, steps: int) -> Iterator[str]:
 
 
 def shape_problems(config: DictConfig, model: Mapping[str, Any]) -> list[str]:
-    """`model` is the language model's Hugging Face config as a dict."""
+    """Refuse sizes that do not fit the model. `model` is the language model's Hugging Face config as a dict."""
     return model_split(config, model) + context_length(config, model)
 
 

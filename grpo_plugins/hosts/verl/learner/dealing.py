@@ -20,13 +20,13 @@ class Limits:
 
     ranks: int
     multiple: int
-    """Each rank's row count must divide by this."""
+    """The number by which each rank's row count must be divisible."""
     largest_block: int
     """How many episodes it may pay to keep together, since they share a prompt."""
 
     @classmethod
     def of(cls, config: DictConfig, role: str, ranks: int, largest_block: int) -> "Limits":
-        """For a pass of the `actor`, of the `rollout` (old log-probs) or of the `ref`."""
+        """Return the limits for a pass of the `actor`, of the `rollout` (old log-probs) or of the `ref`."""
         section, prefix = config.actor_rollout_ref[role], "ppo" if role == "actor" else "log_prob"
         dynamic = section.use_dynamic_bsz if role == "actor" else section.log_prob_use_dynamic_bsz
         megatron = "actor_rollout_ref.ref.megatron" if role == "ref" else f"{ACTOR}.megatron"
@@ -43,7 +43,7 @@ class RowSizes(NamedTuple):
     prompt_lengths: Tensor
     groups: Tensor
     episodes: Tensor
-    """Equal for the consecutive rows of one episode, if its turns share their tokens."""
+    """Each row's episode number. Consecutive rows of an episode have the same one if its turns share their tokens."""
 
     def of(self, rows: Tensor) -> "RowSizes":
         return RowSizes(*(column[rows] for column in self))
@@ -53,13 +53,16 @@ class _Blocks(NamedTuple):
     episodes: Tensor
     """`[blocks, episodes in a block]`. Numbers past the last episode are fillers."""
     lengths: Tensor
-    """Of each of those episodes."""
+    """The length of each episode in `episodes`."""
     tokens: Tensor
     """What each block runs, with each of its prompts counted once."""
 
 
 def deal(rows: RowSizes, filler_length: int, limits: Limits) -> list[list[int]]:
-    """For each rank, positions in `rows`: as many on each, with balanced work. Those past the end are fillers."""
+    """Return each rank's positions in `rows`: as many on each, with balanced work.
+
+    Positions past the end are fillers.
+    """
     count = len(rows.lengths)
     shares = [list(range(count))]
     if limits.ranks > 1:
@@ -74,7 +77,9 @@ def deal(rows: RowSizes, filler_length: int, limits: Limits) -> list[list[int]]:
 
 
 def _as_episodes(rows: RowSizes) -> tuple[RowSizes, list[range]]:
-    """Each run of turns that build on each other, as one row of its distinct tokens; and the rows that it stands for.
+    """Join each run of turns that build on each other into one row.
+
+    Return their sizes in distinct tokens, and the rows that each stands for.
 
     Lengths tell what a turn builds on. Where they mislead, only the balance suffers.
     """
@@ -90,7 +95,11 @@ def _as_episodes(rows: RowSizes) -> tuple[RowSizes, list[range]]:
 
 
 def _deal_episodes(episodes: RowSizes, filler_length: int, limits: Limits) -> list[list[int]]:
-    """In blocks of the size that leaves the busiest rank least to run: one that divides a group, or a power of two."""
+    """Deal episodes to the ranks in blocks.
+
+    The block size is the one that leaves the busiest rank least to run, among the divisors of a group and the powers of
+    two.
+    """
     largest = limits.largest_block
     sizes = [size for size in range(1, largest + 1) if largest % size == 0 or size.bit_count() == 1]
     options = [_blocks(episodes, filler_length, size, limits) for size in sizes]
@@ -102,7 +111,10 @@ def _deal_episodes(episodes: RowSizes, filler_length: int, limits: Limits) -> li
 
 
 def _blocks(episodes: RowSizes, filler_length: int, size: int, limits: Limits) -> _Blocks:
-    """Each prompt's whole blocks, then the episodes that are left over, then fillers until every rank has as many."""
+    """Cut the episodes into blocks.
+
+    Each prompt's whole blocks come first, then the episodes left over, then fillers until every rank has as many.
+    """
     count = len(episodes.lengths)
     # A group's episodes are taken to share their prompt if it has one length, as it has unless they were reworded.
     new_prompt = torch.ones(count, dtype=torch.bool)

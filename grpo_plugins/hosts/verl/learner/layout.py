@@ -54,7 +54,10 @@ def laid_out(
 
 
 def row_sizes(stored: StoredRows, sharing: bool) -> RowSizes:
-    """Where no prefix is shared, an episode's turns have no reason to stay together."""
+    """Return the sizes by which rows are dealt.
+
+    Where no prefix is shared, an episode's turns have no reason to stay together.
+    """
     lengths = stored.sequence_lengths
     episodes = (
         as_codes("episodes", zip(stored.uids, stored.draws, strict=True)) if sharing else torch.arange(len(lengths))
@@ -84,7 +87,9 @@ def _filler(stored: StoredRows, original: Tensor, fields: list[str]) -> dict:
 
 
 def restore_position_layout(data: TensorDict) -> None:
-    """An mRoPE model's positions are `[4, tokens]` a row, and verl takes the tokens for the jagged dimension.
+    """Make the tokens the jagged dimension of the position ids.
+
+    An mRoPE model's positions are `[4, tokens]` a row, and verl takes the tokens for the jagged dimension.
 
     PyTorch takes the first one instead whenever the rows that TransferQueue delivers are all of one length.
     """

@@ -21,7 +21,7 @@ from grpo_plugins.hosts.verl.learner.worker import Update
 from grpo_plugins.hosts.verl.settings import uses_verl_kl, verl_names
 
 NOT_SCORED = math.inf
-"""Stands for the old log-probs of a row that did not need that pass. Its ratio is then 1."""
+"""The value that stands for the old log-probs of a row that did not need that pass. Its ratio is then 1."""
 
 
 class MethodLoss:

@@ -35,10 +35,13 @@ class Savings:
     lean_head: Saving
     shared_prompts: Saving
     old_pass_of_dead_rows: Saving
-    """It matters only where dead rows must run, as for a KL term."""
+    """Skipping the old log-probs of dead rows. It matters only where those rows must run, as for a KL term."""
     kl_note: str | None
     fused_kernels: Saving
-    """If it is off, the trainer must clear `use_fused_kernels` before the workers start."""
+    """Whether verl's fused kernels may run.
+
+    If not, the trainer must clear `use_fused_kernels` before the workers start.
+    """
 
     def lines(self) -> list[str]:
         shown: list[object] = [self.dead_rows, self.old_pass, self.lean_head, self.shared_prompts]
@@ -50,7 +53,7 @@ class Savings:
 
 
 def find_savings(config: DictConfig, method: Method, model: Mapping[str, Any]) -> Savings:
-    """`model` is the model's Hugging Face config as a dict."""
+    """Decide which savings are exact for this run. `model` is the model's Hugging Face config as a dict."""
     head = list(_need_for_stock_head(config, model))
     unsteady = list(_batch_dependence(config, model))
     dead_rows = unsteady + list(_gradient_on_dead_rows(config, method))
@@ -73,7 +76,7 @@ def find_savings(config: DictConfig, method: Method, model: Mapping[str, Any]) -
 
 
 def _kl_note(config: DictConfig, method: Method) -> str:
-    """A backward pass counts as two forward passes."""
+    """Say how much work `kl_row_share` saves, or would save. A backward pass counts as two forward passes."""
     share = method.config.kl_row_share if method.config.kl_row_share < 1 else SUGGESTED_KL_ROW_SHARE
     dead_row = 1 + 3 * config.actor_rollout_ref.actor.ppo_epochs  # the reference model's pass, and the updates
     live_row = dead_row + 1 - 1 / updates_per_rollout(config)

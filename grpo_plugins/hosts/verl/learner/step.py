@@ -42,9 +42,9 @@ from grpo_plugins.hosts.verl.stored_turns import StoredTurns
 Stage = Callable[[KVBatchMeta, dict], Any]
 """One of verl's own stages, which takes a batch and the metrics to add to."""
 LEAST_SHARED = 0.05
-"""Below this share of repeated tokens, a step keeps flash-attn's kernel, which ours is no faster than."""
+"""The share of repeated tokens below which a step keeps flash-attn's kernel, which ours is no faster than."""
 SAMPLED_ROWS = 64
-"""How many of a step's rows that share is measured on."""
+"""How many of a step's rows the share of repeated tokens is measured on."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,10 @@ class Learner:
 
 
 class Step:
-    """The trainer calls the public methods in the order in which they stand. Each adds to `metrics`."""
+    """The learner's work on one batch.
+
+    The trainer calls the public methods in the order in which they stand, and each adds to `metrics`.
+    """
 
     def __init__(self, learner: Learner, batch: KVBatchMeta, number: int, metrics: dict, first_batch: bool) -> None:
         """`separate_async` hands a step over in several batches, and only the first is still on the old policy."""
@@ -198,7 +201,7 @@ class Step:
             yield batch, sizes
 
     def _correct_rollout(self, rows: Tensor) -> None:
-        """verl's importance weights, rejection and mismatch metrics, which stock computes with the advantages."""
+        """Compute verl's importance weights, rejection and mismatch metrics, which stock does with the advantages."""
         correction = get(self._config, CORRECTION)
         if correction is None or not self._config.actor_rollout_ref.rollout.calculate_log_probs:
             return
@@ -214,7 +217,10 @@ class Step:
                 self._stored.store(rows, **{name: response_to_nested(corrected.batch[name], data["response_mask"])})
 
     def _updates(self, sizes: list[int]) -> list[Update]:
-        """`sizes` has the rows that each mini-batch gives a rank."""
+        """Return the optimiser steps of every epoch.
+
+        `sizes` has the number of rows that each mini-batch gives a rank.
+        """
         actor, mini_batches = self._config.actor_rollout_ref.actor, self.plan.mini_batches
         generator = torch.Generator().manual_seed(derive_seed(actor.data_loader_seed, self._number))
         order = list(range(len(sizes)))  # the first epoch's order is the data's, which is already random
@@ -233,7 +239,10 @@ class Step:
         ]
 
     def _log_update(self, means: dict[str, float], updates: int) -> None:
-        """`means` is what the workers logged, averaged by verl over the ranks and the updates."""
+        """Add the update's metrics.
+
+        `means` is what the workers logged, averaged by verl over the ranks and the updates.
+        """
         metrics, actor, rows = self.metrics, self._config.actor_rollout_ref.actor, self.plan.rows()
         metrics["perf/mfu/actor"] = means.pop("mfu")
         sums = {}

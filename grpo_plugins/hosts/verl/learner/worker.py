@@ -31,7 +31,7 @@ class Update:
     """The whole mini-batch's trained tokens and scored rows, for verl's own losses."""
     step: int
     old_pass_ran: bool
-    """If it did not, the update logs what that pass would have."""
+    """Whether the pass for the old log-probs ran. If it did not, the update logs what that pass would have."""
 
 
 class PlannedWorker(TrainingWorker):
@@ -52,7 +52,7 @@ class PlannedWorker(TrainingWorker):
         gc.freeze()
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """A checkpoint holds the optimiser's settings too, which would silently replace the run's."""
+        """Load a checkpoint, and keep the run's optimiser settings, which the checkpoint's would silently replace."""
         if self.engine_config.strategy == "megatron":
             megatron.resume_the_schedule(self.engine)
         if self.engine_config.strategy not in FSDP:  # there a change is refused

@@ -30,12 +30,12 @@ class GroupBuffer(ReplayBuffer):
 
     def _start_step(self) -> None:
         self.prompts = 0
-        """How many the trainer has sent to the rollout in this step."""
+        """How many prompts the trainer has sent to the rollout in this step."""
         self._refills_left = ((self._dynamic or DynamicSampling()).max_rounds - 1) * self._batch_size
         self._ties: dict[str, float] = {}
 
     def finish_batch(self) -> None:
-        """The learner has trained on the batch that was last sampled."""
+        """Note that the learner has trained on the batch that was last sampled."""
 
     def finish_step(self) -> dict[str, float]:
         metrics = {"grpo/filtered_share": len(self._ties) / self.prompts} if self._dynamic else {}
@@ -61,7 +61,10 @@ class GroupBuffer(ReplayBuffer):
         return super()._wait_for_next_poll(partition_id, last_debug_time)
 
     def _dapo_filtered_keys(self, partition_id: str) -> tuple[set[str], Counter]:
-        """verl's own test misses ties that differ by rounding, and passes groups that failures cut down to one."""
+        """Return the groups that dynamic sampling drops.
+
+        verl's own test misses ties that differ by rounding, and passes groups that failures cut down to one.
+        """
         if partition_id == "val" or not self._dynamic:
             return set(), Counter()
         tagged = {

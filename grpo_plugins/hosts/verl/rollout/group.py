@@ -29,7 +29,7 @@ class Sample:
     number: int
     draw: Draw
     reward: float | None = None
-    """None unless the sample has reached the end of its route."""
+    """The reward, or None until the sample has reached the end of its route."""
     reported: dict[str, Any] = field(default_factory=dict)
     """The rest of the reward function's result."""
     length: int = 0
@@ -38,7 +38,7 @@ class Sample:
 
 class Group:
     def __init__(self, worker: "SamplingWorker", row: dict, size: int, params: dict, trace: dict) -> None:
-        """`trace` has the step and whether this is validation, as verl tells its tracing."""
+        """Start a group. `trace` has the step and whether this is validation, as verl tells its tracing."""
         self._worker, self._method, self._params, self._trace = worker, worker.method, params, trace
         self._step, self._validating = int(trace["step"]), bool(trace["validate"])
         self._report = worker.reports[self._validating]
@@ -95,7 +95,10 @@ class Group:
             return []
 
     async def _try_route(self, sample: Sample) -> list[NewRow]:
-        """A failure costs this sample only. The driver decides from the report whether the run can go on."""
+        """Run a sample's route.
+
+        A failure costs this sample only, and the driver decides from the report whether the run can go on.
+        """
         try:
             return await self._route(sample)
         except Exception as error:
@@ -143,7 +146,10 @@ class Group:
         return wanted and (self._validating or self._method.config.trainer == "sync")
 
     async def _tag_if_tied(self, metric: str) -> None:
-        """A tie is found here, where the rewards are, so that the driver need not fetch them while it waits."""
+        """Tag the group if it ties.
+
+        That is found here, where the rewards are, so that the driver need not fetch them while it waits.
+        """
         columns = Columns([sample.reported for sample in self.scored], [self._row] * len(self.scored))
         try:
             value = tied_at(as_numbers(metric, columns.outcome(metric, [s.reward for s in self.scored])).tolist())

@@ -31,7 +31,7 @@ class SamplingManager(AgentLoopManagerTQ):
         self._allocation_error: Exception | None = None
 
     def attach(self, method: Method, history: PromptHistory | None, chooser: PromptChooser | None) -> None:
-        """verl builds the manager from the config alone, so the trainer hands over what they share."""
+        """Take what the manager shares with the trainer, since verl builds it from the config alone."""
         self._method, self._history, self._chooser = method, history, chooser
 
     def generate_sequences(self, prompts: TensorDict) -> None:
@@ -61,7 +61,10 @@ class SamplingManager(AgentLoopManagerTQ):
         self._judge(self._reports, least_draws)
 
     def check_validation(self) -> dict[str, float]:
-        """Raises, with the cause, if most of its samples failed. Otherwise it returns their count, as a metric."""
+        """Raise, with the cause, if most of a validation's samples failed.
+
+        Otherwise return their count, as a metric.
+        """
         self._validation_rows = 0
         reports = self._collect(validating=True)
         self._judge(reports, 0)

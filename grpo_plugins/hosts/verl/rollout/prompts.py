@@ -26,7 +26,10 @@ def prompt_length(config: DictConfig, tokenizer: Any, tools: Sequence[Any] = ())
 
 
 def prompt_fits(config: DictConfig, tokenizer: Any, tools: Sequence[Any] = ()) -> Callable[[Messages], bool]:
-    """verl refuses or cuts a long prompt, so samplers ask before they choose a wording."""
+    """Return a test of whether messages are within the prompt limit.
+
+    verl refuses or cuts a long prompt, so samplers ask before they choose a wording.
+    """
     length, limit = prompt_length(config, tokenizer, tools), config.actor_rollout_ref.rollout.prompt_length
     return lambda messages: length(messages) <= limit
 

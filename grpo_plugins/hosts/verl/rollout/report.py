@@ -25,7 +25,7 @@ class RolloutReport:
     """What the samplers reported for each prompt."""
     groups: list[GroupTotals] = field(default_factory=list)
     accuracies: list[tuple[int, list[Any]]] = field(default_factory=list)
-    """If the method chooses its prompts: each one's key, and the `acc` of its scored responses."""
+    """Each prompt's key and the `acc` of its scored responses, if the method chooses its prompts."""
     rewordings: int = 0
     ignored_rewordings: int = 0
     """The rewordings that gave the original prompt's tokens."""

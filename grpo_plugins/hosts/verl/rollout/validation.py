@@ -9,7 +9,10 @@ from grpo_plugins.hosts.common.outcomes import accuracy
 
 
 def pass_at_k_of(sources: list[str], uids: list[str], columns: dict[str, list], tries: dict) -> dict[str, float]:
-    """`tries` is by source and uid, and counts failed samples too. As in verl's mean, those are wrong."""
+    """Return validation's pass@k.
+
+    `tries` is by source and uid, and counts failed samples too. As in verl's mean, those are wrong.
+    """
     right: Counter[tuple[str, str]] = Counter()
     accuracies = columns.get("acc") or [None] * len(uids)
     rewards = columns["reward"][: len(uids)]  # verl appends a reward function's own key of that name

@@ -18,7 +18,10 @@ NEARLY_FULL_BYTES = 16 << 20
 
 class Checkpoints:
     def __init__(self, config: DictConfig, method: Method) -> None:
-        """Build it before the run folder's files are rewritten, and before verl edits the config."""
+        """Find the checkpoint to resume from.
+
+        Do this before the run folder's files are rewritten, and before verl edits the config.
+        """
         self._config, self._resumed = config, resumed_checkpoint(config)
         self._description = description(config, method)
         self.changed = changes(config, method, self._resumed) if self._resumed else {}

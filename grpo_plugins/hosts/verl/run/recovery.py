@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 
 
 class RecoveringTrainer(PPOTrainer):
-    """A resumed run trains on the prompts of the step that was cut short, and has as many in flight as before.
+    """verl's trainer, with saving and resuming.
+
+    A resumed run trains on the prompts of the step that was cut short, and has as many in flight as before.
 
     Under `sync` the checkpoint gets the place in the data at which that step began. An asynchronous run cannot go back
     in the data, so its checkpoint holds the prompts themselves: in verl's queue, and in our backlog.
@@ -58,7 +60,10 @@ class RecoveringTrainer(PPOTrainer):
         return super().step(metrics, timing_raw)
 
     def _step_once(self, metrics: dict, timing_raw: dict, sample_batch_size: int) -> KVBatchMeta:
-        """One batch. `separate_async` has several to a step, and a resumed step runs only those that are left."""
+        """Train on one batch.
+
+        `separate_async` has several to a step, and a resumed step runs only those that are left.
+        """
         if self.state.batches == self.parameter_sync_step:
             return KVBatchMeta(keys=[], tags=[], partition_id="train")
         batch = super()._step_once(metrics, timing_raw, sample_batch_size)
@@ -73,7 +78,7 @@ class RecoveringTrainer(PPOTrainer):
 
     @contextlib.contextmanager
     def changing_weights(self) -> Iterator[None]:
-        """An error in here leaves weights that must not be saved."""
+        """Mark a block that changes the weights. After an error in it, they must not be saved."""
         self._can_save = False
         yield
         self._can_save = True
@@ -112,7 +117,10 @@ class RecoveringTrainer(PPOTrainer):
             print(f"grpo-plugins: saved step {step} before stopping")
 
     def _complete_metrics(self) -> None:
-        """verl adds its own metrics after saving and validating. The checkpoint has them, should the log not."""
+        """Add verl's own metrics now, so that the checkpoint has them should the log not.
+
+        verl adds them only after saving and validating.
+        """
         self.state.metrics = {name: value for name, value in self.state.metrics.items() if not isinstance(value, dict)}
         if "training/global_step" not in self.state.metrics:
             timings = {"step": sum(self.timing_raw.values())} | self.timing_raw
@@ -136,7 +144,10 @@ class RecoveringTrainer(PPOTrainer):
         self._sent_early = max(in_flight - between_steps, 0) + trained
 
     def _add_batch_to_generate(self) -> None:
-        """verl would send the unfinished step's batch a second time, and every later step would be one staler."""
+        """Send a step's prompts, less those that are in flight already.
+
+        verl would send the unfinished step's batch a second time, and every later step would be one staler.
+        """
         batch_size = self.config.data.train_batch_size
         sent = min(self._sent_early, batch_size)
         self._sent_early -= sent

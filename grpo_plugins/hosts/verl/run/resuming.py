@@ -143,7 +143,10 @@ def data_starts_again(changed: dict[str, str]) -> bool:
 
 
 def resume_problems(config: DictConfig, method: Method) -> list[str]:
-    """verl resumes from any checkpoint that it finds, whatever trained it, and overwrites any that it meets."""
+    """Refuse a resume that would mix two runs, or overwrite one.
+
+    verl resumes from any checkpoint that it finds, whatever trained it, and overwrites any that it meets.
+    """
     folder, latest = get(config, "run_dir"), latest_checkpoint(config)
     resumed = resumed_checkpoint(config)
     if config.trainer.resume_mode == "resume_path" and not resumed:
@@ -183,7 +186,10 @@ def _way_back(changed: dict[str, str], before: dict[str, Any]) -> str:
 
 
 def _can_change(config: DictConfig, key: str) -> bool:
-    """On FSDP our worker puts the new values back after loading, which cannot turn one optimiser into another."""
+    """Whether an optimiser setting may change on resuming.
+
+    On FSDP our worker puts the new values back after loading, which cannot turn one optimiser into another.
+    """
     if "optimizer" not in get(config, f"{ACTOR}.checkpoint.load_contents"):
         return True
     return get(config, f"{ACTOR}.strategy") in FSDP and key not in (

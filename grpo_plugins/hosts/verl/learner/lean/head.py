@@ -8,17 +8,20 @@ import torch
 from torch import Tensor
 
 CHUNK_LOGITS = 1 << 30
-"""Logits in one matrix product."""
+"""The most logits in one matrix product."""
 UNCOMPILED_LOGITS = 1 << 25
-"""Logits in one uncompiled softmax, which makes several float32 copies of them."""
+"""The most logits in one uncompiled softmax, which makes several float32 copies of them."""
 CPU_LOGITS = 1 << 17
-"""The same on a CPU, where those copies should stay in its cache."""
+"""The most logits in one softmax on a CPU, where its copies should stay in the cache."""
 HALF_PRECISION_CHUNKS = 3
-"""Each chunk's addition rounds the weight's gradient again, so more than this many are summed in float32."""
+"""The most chunks whose weight gradients are summed in half precision.
+
+Each addition rounds again, so more are summed in float32.
+"""
 
 
 def _capped(logits: Tensor, cap: float | None) -> Tensor:
-    """In float32, and under Gemma's soft cap if the model has one."""
+    """Return the logits in float32, under Gemma's soft cap if the model has one."""
     return logits.float() if cap is None else (logits.float() / cap).tanh() * cap
 
 

@@ -22,7 +22,7 @@ class Segments:
 
     @classmethod
     def of_positions(cls, position_ids: Tensor) -> "Segments":
-        """verl's own packing, where a sequence starts wherever the position is 0."""
+        """Find the segments of verl's own packing, where a sequence starts wherever the position is 0."""
         positions = position_ids.flatten()
         starts = (positions == 0).nonzero().flatten()
         lengths = starts.diff(append=starts.new_tensor([len(positions)])).tolist()
@@ -30,7 +30,9 @@ class Segments:
 
 
 class PrefixTree:
-    """Each leaf is a segment. Its queries are the tokens that no earlier leaf has, and its keys are its whole path.
+    """A micro-batch's rows as a tree of tokens.
+
+    Each leaf is a segment. Its queries are the tokens that no earlier leaf has, and its keys are its whole path.
 
     A row that another one continues, such as an agent's earlier turn, adds no token and no key.
     """
