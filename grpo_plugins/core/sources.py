@@ -23,9 +23,9 @@ class Source(BaseModel):
 
     files: Files = []
     val_files: Files | None = None
-    """By default, those that `prepare` wrote beside `files`."""
+    """The validation files. By default they are those that `prepare` wrote beside `files`."""
     reward: str | None = None
-    """By default, the run's own reward function."""
+    """The reward's name, or a function in verl's form. By default it is the run's own reward function."""
     options: dict[str, Any] = {}
     weight: NonNegative | None = None
 
@@ -51,7 +51,7 @@ Sources = dict[str, Source]
 
 
 def sources_of(config: Mapping[Any, Any]) -> Sources:
-    """Empty if the config has none. Raises one error with all the faults."""
+    """Return the config's sources, which may be none. Raise one error with all the faults."""
     block: Any = config.get("sources") or {}
     if isinstance(block, DictConfig):
         block = OmegaConf.to_container(block, resolve=True)
@@ -81,7 +81,10 @@ def source_finder(sources: Sources) -> Callable[[str | Path], str | None]:
 
 
 def weights_of(sources: Sources, sizes: Mapping[str, int]) -> dict[str, float]:
-    """For the sources that are trained on. If none has a weight, it is its size; otherwise a missing one is 1."""
+    """Return the weight of each source that is trained on.
+
+    If none has a weight, each gets its size; otherwise a missing one is 1.
+    """
     given = {name: source.weight for name, source in sources.items() if source.training_files}
     by_size = not any(given.values())
     return {name: sizes[name] if by_size else weight or 1 for name, weight in given.items()}

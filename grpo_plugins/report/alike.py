@@ -16,7 +16,7 @@ LONGEST_VALUE = 32
 
 
 def _keys(*names: str) -> str:
-    """A star in a name stands for any one part of a key."""
+    """Return a pattern for these keys and those below them. A star in a name stands for any one part of a key."""
     return rf"({'|'.join(map(re.escape, names))})(\..*)?".replace(r"\*", "[^.]+")
 
 

@@ -66,7 +66,7 @@ class Sections:
         return Section("Failed samples", about, self._each_by_steps(counts), [])
 
     def _sources(self) -> list[Section]:
-        """None for a single source, whose curves are those of the whole run."""
+        """Return a section for each source, or none for a single one, whose curves are those of the whole run."""
         found = measures.by_source(self._runs)
         about = "Over all that was sampled from this source, with any groups that dynamic sampling then dropped."
         sections = [Section(f"Source: {name}", about, self._each_by_steps(found[name]), [], name) for name in found]

@@ -161,7 +161,10 @@ class LossChecks(Suite):
         )
 
     def case(self) -> Case:
-        """With each declared column under `column/NAME`, going through its examples token by token."""
+        """Return example tokens.
+
+        Each declared column is under `column/NAME`, going through its examples token by token.
+        """
         case = _case()
         for name in self.traits.columns:
             examples = torch.cat([torch.as_tensor(each).double().flatten() for each in self.examples[name]])

@@ -28,7 +28,9 @@ def apportion(count: int, weights: Mapping[str, float], taken: Mapping[str, int]
 
 
 class Mixture:
-    """Each source makes its own passes over its rows, in a new order each time.
+    """Draws the sources' rows by their weights.
+
+    Each source makes its own passes over its rows, in a new order each time.
 
     It is saved and restored under the names of torchdata's loader, whose place it takes.
     """
@@ -72,11 +74,14 @@ class Mixture:
         self._state["taken"].update(sources)
 
     def hand_over(self, uids: Iterable[str]) -> list[str]:
-        """Returns their sources."""
+        """Note that these prompts have gone to the learner, and return their sources."""
         return [self.in_flight.pop(uid) for uid in uids if uid in self.in_flight]
 
     def drop(self, uids: Iterable[str]) -> list[str]:
-        """Their sources, which it returns, fall behind, and so supply the prompts that replace them."""
+        """Forget dropped prompts, and return their sources.
+
+        Those then fall behind, and so supply the prompts that replace them.
+        """
         sources = self.hand_over(uids)
         self._state["taken"].subtract(sources)
         return sources

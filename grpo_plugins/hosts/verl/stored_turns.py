@@ -13,11 +13,14 @@ from grpo_plugins.errors import DataError
 from grpo_plugins.hosts.verl.stored_rows import StoredRows, row_sums
 
 PREFIX = "turn_"
-"""`groups.turns("state")` reads `turn_state`, of the reward function's result or else of the outputs' extra_fields."""
+"""The prefix of a turn's field: `groups.turns("state")` reads `turn_state`.
+
+That is in the reward function's result, or else in the outputs' extra_fields.
+"""
 
 
 def count_turns(mask: Sequence[int]) -> int:
-    """A turn is a run of the model's own tokens. An output with none still counts as one."""
+    """Count the runs of the model's own tokens. An output with none still counts as one turn."""
     return max(1, sum(1 for own, _ in groupby(mask) if own))
 
 

@@ -12,7 +12,7 @@ PARAMETERS = {"type": "object", "properties": {"way": {"type": "string", "enum":
 
 class Move(BaseTool):
     def __init__(self, config: dict, tool_schema: None) -> None:
-        """verl's own constructor would print the schema into the command's output."""
+        """Set the schema without verl's own constructor, which would print it into the command's output."""
         self.config, self.name = config, "move"
         function = {"name": self.name, "description": "Go to the next room.", "parameters": PARAMETERS}
         self.tool_schema = OpenAIFunctionToolSchema(type="function", function=function)

@@ -21,7 +21,7 @@ VERLS_VAL_FILES = "~/data/rlhf/gsm8k/test.parquet"
 
 class DataFile:
     def __init__(self, path: str, source: str | None = None) -> None:
-        """`source` is the one of the run's `sources` that names the file."""
+        """Open a file. `source` is the one of the run's `sources` that names it."""
         self.path, self.source = path, source
         try:
             if path.endswith(".parquet"):

@@ -60,7 +60,7 @@ def _reward_problems(config: DictConfig, name: str, source: Source) -> Iterator[
 
 
 def describe_sources(config: DictConfig, training: Split, validation: Split) -> str:
-    """The sizes are those of the files, before over-long prompts are dropped."""
+    """Return a line on each source. The sizes are those of the files, before over-long prompts are dropped."""
     sources, (sizes, held_out) = sources_of(config), map(_rows_by_source, (training, validation))
     if not sources or training.elsewhere or not training.files or config.trainer.val_only:
         return ""

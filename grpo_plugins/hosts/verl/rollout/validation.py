@@ -22,5 +22,5 @@ def pass_at_k_of(sources: list[str], uids: list[str], columns: dict[str, list], 
 
 
 def without_lists(columns: dict[str, list]) -> dict[str, list]:
-    """verl would fail to average a column with a value for each token or turn."""
+    """Leave out the columns with a value for each token or turn, which verl would fail to average."""
     return {name: values for name, values in columns.items() if not any(map(is_list, values))}

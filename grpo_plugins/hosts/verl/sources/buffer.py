@@ -44,11 +44,16 @@ class _Mixing(GroupBuffer):
 
 
 class AsyncMixingBuffer(_Mixing, AsyncGroupBuffer):
-    """verl replaces each dropped group by one prompt, and trains on all that it keeps."""
+    """The buffer of an asynchronous run with sources.
+
+    verl replaces each dropped group by one prompt, and trains on all that it keeps.
+    """
 
 
 class MixingBuffer(_Mixing):
-    """verl sends two prompts for each tied group, and discards those that the batch has no room for.
+    """The buffer of a synchronous run with sources.
+
+    verl sends two prompts for each tied group, and discards those that the batch has no room for.
 
     Here each source has its places in the batch, and further prompts come only from sources with places left.
     """

@@ -16,7 +16,10 @@ FILES_OWN_SOURCE = "grpo_file_data_source"
 
 
 def use_mixed_files(config: DictConfig) -> None:
-    """verl's own class joins the files into one table, and fails unless their types agree."""
+    """Have verl read its data through `MixedFiles`.
+
+    verl's own class joins the files into one table, and fails unless their types agree.
+    """
     data = config.data
     several = any(not isinstance(files, str) and len(files) > 1 for files in (data.train_files, data.val_files))
     if (several or config.sources) and not data.custom_cls.path:
@@ -37,7 +40,10 @@ def _listed(files: Any) -> list[str]:
 
 
 class MixedFiles(RLHFDataset):
-    """Each file is a data set of verl's own. Agent loops call the methods that this class inherits."""
+    """Several files as one data set.
+
+    Each file is a data set of verl's own. Agent loops call the methods that this class inherits.
+    """
 
     def __init__(self, data_files: Any, config: DictConfig, max_samples: int = -1, **arguments: Any) -> None:
         files, settings = _listed(data_files), config.custom_cls

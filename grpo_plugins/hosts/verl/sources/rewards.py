@@ -33,7 +33,7 @@ def _function(name: str, source: Source) -> dict[str, Any]:
 
 
 class Rewards:
-    """It stands in for verl's reward manager. A run without `sources` has one manager for all rows."""
+    """The stand-in for verl's reward manager. A run without `sources` has one manager for all rows."""
 
     def __init__(self, config: DictConfig, tokenizer: Any, runs_manager: Any = None) -> None:
         self._tokenizer = tokenizer

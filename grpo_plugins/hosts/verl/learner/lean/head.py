@@ -74,7 +74,7 @@ class Head:
         self.labels, self.scales = labels, 1 / temperatures.float()
         self.entropy, self.compiled = entropy, compiled
         self.frugal = frugal
-        """Recompute the logits in the backward pass, a fourth product, unless they fit in memory with ease."""
+        """Whether to recompute the logits in the backward pass, unless they fit in memory with ease."""
 
     def __call__(self, hidden: Tensor, weight: Tensor, cap: float | None = None) -> tuple[Tensor, Tensor]:
         device = hidden.device.type

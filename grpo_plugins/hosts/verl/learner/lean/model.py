@@ -47,7 +47,7 @@ class LeanPass:
         return {**self.model_inputs, "grpo_pass": self}
 
     def per_sequence(self, values: Tensor) -> Tensor:
-        """In the layout that verl expects: jagged over whole sequences. Prompt and masked positions hold 0."""
+        """Lay values out as verl expects: jagged over whole sequences, with 0 at prompt and masked positions."""
         whole = values.new_zeros(self._total).index_copy(0, self._predicting, values)
         return torch.nested.nested_tensor_from_jagged(whole, self._offsets)
 
