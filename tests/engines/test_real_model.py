@@ -4,6 +4,7 @@ The variable GSM8K names a JSONL file of that data set.
 """
 
 import os
+import re
 
 import pytest
 from engines.vllm_runs import VllmRun, largest_error
@@ -38,6 +39,7 @@ def test_smollm2_takes_steps_on_gsm8k(tmp_path):
 
     end = AutoTokenizer.from_pretrained(model).eos_token_id
     assert len(trained.steps) == 2
+    assert re.findall(r"grpo-plugins: (?:skip|run) .*: (on|off)", trained.process.stdout) == ["on"] * 4
     for number, step in enumerate(trained.steps, start=1):
         assert step["actor/grad_norm"] > 0
         assert step["grpo/failed_rows"] == step["grpo/unscored_rows"] == 0
