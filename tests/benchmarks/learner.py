@@ -1,27 +1,34 @@
 """Learner time against stock verl, side by side on the same workers, model and rows.
 
-    PYTHONPATH=tests python tests/benchmarks/learner.py cpu|gpu [--repeats N] [OVERRIDE ...]
+    PYTHONPATH=tests python tests/benchmarks/learner.py cpu|gpu|megatron [--cases NAME ...] [--repeats N] [OVERRIDE ...]
 
 Learner time is balancing, old log-probs, advantages and the update, as the driver sees them: Ray and TransferQueue
 are included. Both sides get the same settings, and each is credited with its best micro-batch size.
+`megatron` is that engine on a CPU, and needs the Python of `.venv-engines`.
 """
 
 import argparse
 import statistics
 import tempfile
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
+from random import Random
 
+import numpy as np
 import torch
 from support.models import random_model, save_setup
 from support.rig import Row, started
+
+from grpo_plugins.hosts.verl.learner.lean.prefixes import repeated_share
 
 ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
 KL = [f"{ACTOR}.use_kl_loss=true", "actor_rollout_ref.ref.log_prob_use_dynamic_bsz=true"]
 # Both sides get these. `grpo_packed` gives stock the FlashAttention 2 kernel without the flash-attn package.
 FASTEST = {
     "cpu": [f"{MODEL}.override_config.attn_implementation=grpo_packed"],
+    "megatron": [],
     "gpu": [
         f"{MODEL}.override_config.attn_implementation=grpo_packed",
         f"{MODEL}.enable_gradient_checkpointing=false",
@@ -63,6 +70,33 @@ def workload(vocabulary, shrink, groups, tied, prompt_length, seed):
     return rows
 
 
+def agent_workload(vocabulary, groups=2, turns=8):
+    """One output a turn, with no ties. A task of 100 tokens; then turns of about 24 tokens, and 16 from a tool."""
+    random, rows = Random(0), []
+    for group in range(groups):
+        task = random.choices(range(2, vocabulary), k=100)
+        for draw in range(8):
+            prompt = task
+            for turn in range(turns):
+                response = random.choices(range(2, vocabulary), k=round(24 * random.lognormvariate(0, 0.5)))
+                rows.append(Row(group, prompt, response, float(draw % 2), draw, turn))
+                prompt = prompt + response + random.choices(range(2, vocabulary), k=16)
+    return rows
+
+
+def system_workload(vocabulary, groups=4):
+    """No ties. One system prompt of 1,000 tokens, questions of 20 and answers of 200."""
+    text = partial(Random(0).choices, range(2, vocabulary))
+    system = text(k=1000)
+    prompts = [system + text(k=20) for _ in range(groups)]
+    return [Row(n, prompt, text(k=200), float(draw % 2), draw) for n, prompt in enumerate(prompts) for draw in range(8)]
+
+
+def distinct_share(rows):
+    tokens = [np.array(row.prompt + row.response) for row in rows]
+    return 1 - repeated_share(tokens)
+
+
 def report(side, by_budget, skip):
     """Prints each token budget's runs, and returns the best budget's median seconds."""
     medians = []
@@ -100,32 +134,45 @@ def main():
         "kl": ("verl's KL loss, four updates", 4, rows, []),
         "kl_share": ("the same, scoring a quarter of the tied rows", 4, rows, ["grpo.kl_row_share=0.25"]),
         "untied": ("no ties, one update", 1, untied, []),
+        "agent": ("agents with 8 turns", 1, agent_workload(model.config.vocab_size), []),
+        "system": ("a long system prompt", 1, system_workload(model.config.vocab_size), []),
         "nothing": ("no ties, skip_dead_work=false", 1, untied, ["grpo.skip_dead_work=false"]),
     }
     with tempfile.TemporaryDirectory() as folder:
         setup = save_setup(Path(folder), model.bfloat16())
         del model
         torch.cuda.empty_cache()
-        flags = [f"+machine={options.machine}", "+recipe=grpo", "grpo.aggregation=token-mean", *setup]
+        machine = [f"+machine={options.machine}"]
+        if options.machine == "megatron":
+            from engines.megatron_cases import FLOAT32, MACHINE
+
+            machine = [*MACHINE, *FLOAT32]
+        flags = [*machine, "+recipe=grpo", "grpo.aggregation=token-mean", *setup]
         flags += [f"{ACTOR}.optim.lr=0"]  # so that every repeat sees the same model
         flags += [f"data.train_batch_size={options.groups}", f"data.max_response_length={2048 // shrink}"]
         flags += [f"data.max_prompt_length={options.prompt_length // shrink}", "actor_rollout_ref.rollout.n=8"]
         with_reference = any(name.startswith("kl") for name in options.cases)
         with started(*flags, *FASTEST[options.machine], *overrides, *KL * with_reference) as rig:
-            print(f"{len(rows)} rows, {sum(len(row.prompt + row.response) for row in rows)} tokens", flush=True)
-
             rig.learn(rig.learner(), untied[:8])  # allocates the optimiser's state
             for name in options.cases:
                 title, updates, batch, ours = cases[name]
-                size = f"{ACTOR}.ppo_mini_batch_size={options.groups // updates}"
+                # verl cuts mini-batches of 8 rows for each prompt, whatever an episode's turns.
+                size = f"{ACTOR}.ppo_mini_batch_size={len(batch) // 8 // updates}"
+                prompts = f"data.train_batch_size={len(batch) // 8}"
                 runs = {"stock": {}, "ours": {}}
                 # On a GPU the first round compiles kernels and fills the allocator, and is left out.
                 for _, tokens, side in product(range(options.repeats + on_gpu), budgets, runs):
-                    flags = [size, "algorithm.adv_estimator=grpo", f"{ACTOR}.ppo_max_token_len_per_gpu={tokens}"]
+                    flags = [
+                        size,
+                        prompts,
+                        "algorithm.adv_estimator=grpo",
+                        f"{ACTOR}.ppo_max_token_len_per_gpu={tokens}",
+                    ]
                     flags += [f"{ACTOR}.use_kl_loss={name.startswith('kl')}"]
                     trainer = rig.learner(*flags, stock=True) if side == "stock" else rig.learner(*flags, *ours)
                     runs[side].setdefault(tokens, []).append(rig.learn(trainer, batch))
-                print(title)
+                tokens = sum(len(row.prompt + row.response) for row in batch)
+                print(f"{title}: {len(batch)} rows, {tokens} tokens, of which {distinct_share(batch):.1%} are distinct")
                 stock, mine = (report(side, by_budget, on_gpu) for side, by_budget in runs.items())
                 print(f"  ratio {stock / mine:.2f}x", flush=True)
 

@@ -63,6 +63,7 @@ def split(kind):
 ONE_RANK = {"one_rank": Layout(["trainer.n_gpus_per_node=1"], thorough=True)}
 TWO_RANKS = {
     "tensor": Layout([split("tensor_model")], thorough=True),
+    "tensor_with_whole_sequences": Layout([split("tensor_model"), f"{MEGATRON}.sequence_parallel=false"], "qwen3"),
     "pipeline": Layout([split("pipeline_model")], thorough=True),
     "data": Layout(),
     "per_token_loss": Layout([f"+{MEGATRON}.override_transformer_config.calculate_per_token_loss=true"]),

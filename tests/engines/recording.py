@@ -14,7 +14,8 @@ def learn(rig, trainer, rows):
     rig.on_workers(_restart)
     metrics, _ = rig.learn(trainer, rows)
     gradients = rig.on_workers(lambda worker: worker.gradients)[0]
-    return {"gradients": gradients, "metrics": {name: float(value) for name, value in metrics.items()}}
+    metrics = {name: float(value) for name, value in metrics.items()}
+    return {"gradients": gradients, "metrics": metrics, "lean_head": trainer.savings.lean_head.on}
 
 
 def _restart(worker):

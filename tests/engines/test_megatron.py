@@ -22,6 +22,7 @@ def test_every_layout_gives_fsdps_gradient(learners, layout, method, skipping):
     assert_same_gradients(with_fused_experts(megatron) if layout == "expert" else megatron, fsdp)
     for name in ("actor/grad_norm", "actor/loss", "actor/pg_loss", "grpo/optimizer_steps"):
         assert megatron["metrics"][name] == pytest.approx(fsdp["metrics"][name], rel=1e-5, abs=1e-6), name
+    assert megatron["lean_head"] == (skipping and layout != "unpacked")
     # Experts on Megatron may have a loss of their own, so their rows all run.
     assert (megatron["metrics"]["grpo/tokens_saved_share"] > 0) == (skipping and layout != "expert")
 

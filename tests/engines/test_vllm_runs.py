@@ -79,6 +79,11 @@ def test_a_plain_run_sends_no_seeds(run_of, name):
     assert {request["seed"] for request in run_of(name).requests} == {None}
 
 
+@pytest.mark.parametrize(("name", "kind"), [("dapo", "FINAL_ONLY"), ("drop_in", "CUMULATIVE")])
+def test_a_recipe_asks_for_final_outputs_only(run_of, name, kind):
+    assert {request["output_kind"] for request in run_of(name).requests} == {kind}
+
+
 @pytest.mark.parametrize("name", ["ta_grpo", "mdp_grpo", "adaptive_grpo"])
 def test_a_seeded_run_never_sends_a_seed_twice(run_of, name):
     seeds = [request["seed"] for request in run_of(name).requests]

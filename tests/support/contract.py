@@ -123,6 +123,8 @@ def private_names():
     """Each private method or attribute that we use and do not define, with what verl gives under that name."""
     trees = modules().values()
     used = {node.attr for node in _nodes(trees, ast.Attribute) if re.match("_[a-z]", node.attr)} - _defined_in(trees)
+    # Megatron is not installed beside these tests, so `overrides` cannot see that engine's class.
+    used.add("_lm_head_logits_processor")
     mention, found = re.compile(rf"(?:def |self\.)(?:{'|'.join(used)})\b"), defaultdict(set)
     theirs = [ast.parse(source) for source in _verls_sources() if mention.search(source)]
     for node in _nodes(theirs, ast.FunctionDef, ast.AsyncFunctionDef):

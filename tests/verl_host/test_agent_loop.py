@@ -120,9 +120,18 @@ def test_rows_are_stored_together_only_if_their_fields_can_be_joined():
 def test_under_full_determinism_each_turn_has_a_repeatable_seed_and_each_sample_an_id(sample, engine, parameter):
     flags = f"actor_rollout_ref.rollout.name={engine} actor_rollout_ref.rollout.full_determinism=true"
     first, again, other = (sample(flags, outputs=[{}] * 3, grpo_position=place).requests for place in (0, 0, 1))
-    assert sorted(first, key=repr) == sorted(again, key=repr)
+    assert {(name, params[parameter]) for name, params in first} == {
+        (name, params[parameter]) for name, params in again
+    }
     assert len({params[parameter] for _, params in first + other}) == 12
     assert [len(list(turns)) for _, turns in itertools.groupby(sorted(name for name, _ in first + other))] == [3] * 4
+
+
+@pytest.mark.parametrize(("tokens", "prompts", "routes"), [(1024, 8, 1), (1023, 8, 2), (1024, 7, 2)])
+def test_an_episode_keeps_to_one_replica_and_so_does_a_group_with_a_long_prompt(sample, tokens, prompts, routes):
+    flags = f"data.max_prompt_length=1024 data.train_batch_size={prompts}"
+    requests = sample(flags, outputs=[{}] * 3, words="x " * tokens).requests
+    assert (len(requests), len({name for name, _ in requests})) == (6, routes)
 
 
 def reworded(sample, flags="", **row):

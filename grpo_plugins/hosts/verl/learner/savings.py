@@ -10,7 +10,7 @@ from grpo_plugins.core.method import Method
 from grpo_plugins.dotted import flatten
 from grpo_plugins.hosts.common.savings import Saving, gradient_on_dead_rows, randomness
 from grpo_plugins.hosts.verl.learner import fused_kernels
-from grpo_plugins.hosts.verl.learner.lean import HEAD_ONLY_TYPES, MODEL_TYPES, REPLACEABLE_ATTENTION
+from grpo_plugins.hosts.verl.learner.lean import HEAD_ONLY_TYPES, MEGATRON_TYPES, MODEL_TYPES, REPLACEABLE_ATTENTION
 from grpo_plugins.hosts.verl.settings import (
     ACTOR,
     CORRECTION,
@@ -26,6 +26,12 @@ from grpo_plugins.hosts.verl.settings import (
 
 FUSED = f"{MODEL}.use_fused_kernels"
 SUGGESTED_KL_ROW_SHARE = 0.25
+MEGATRON_HEAD_SETTINGS = (
+    *("dynamic_context_parallel", "use_megatron_fsdp", "qat.enable"),
+    *(f"override_transformer_config.{name}" for name in ("defer_embedding_wgrad_compute", "use_mup", "mtp_num_layers")),
+    *(f"override_transformer_config.{name}" for name in ("cuda_graph_impl", "overlap_moe_expert_parallel_comm", "fp8")),
+)
+"""These change what Megatron's output layer computes, or how it is called."""
 
 
 @dataclass(frozen=True)
@@ -155,27 +161,43 @@ def _need_for_old_pass(config: DictConfig) -> Iterator[str]:
 
 
 def _need_for_stock_head(config: DictConfig, model: Mapping[str, Any]) -> Iterator[str]:
-    actor = config.actor_rollout_ref.actor
-    if actor.strategy not in FSDP or config.actor_rollout_ref.ref.strategy not in FSDP:
-        yield "it needs the FSDP engine"
+    engines = {config.actor_rollout_ref[role].strategy for role in ("actor", "ref")}
+    on_megatron = engines == {"megatron"}
+    if not (on_megatron or engines.issubset(FSDP)):
+        yield "it needs the FSDP or the Megatron engine"
         return
-    if model.get("model_type") not in MODEL_TYPES:
+    if model.get("model_type") not in (MEGATRON_TYPES if on_megatron else MODEL_TYPES):
         yield f"it is not built for the model type {model.get('model_type')}"
     if model.get("auto_map") and get(config, f"{MODEL}.trust_remote_code"):
         yield "the model brings its own code"
     if not get(config, f"{MODEL}.use_remove_padding"):
         yield "it needs use_remove_padding"
-    for role in ("actor", "ref"):
-        for prefix in (f"actor_rollout_ref.{role}", f"actor_rollout_ref.{role}.fsdp_config"):
-            if get(config, f"{prefix}.ulysses_sequence_parallel_size") > 1 or get(config, f"{prefix}.pad_to_length"):
-                yield "sequence parallelism and pad_to_length need verl's own packing"
-                return
+    yield from _need_for_megatrons_head(config) if on_megatron else _need_for_verls_packing(config)
     if fused_kernels.lora_may_adapt_head(config):
         yield "LoRA may adapt the head"
     yield from fused_kernels.need_for_whole_logits(config)
 
 
+def _need_for_verls_packing(config: DictConfig) -> Iterator[str]:
+    sections = [f"actor_rollout_ref.{role}{part}" for role in ("actor", "ref") for part in ("", ".fsdp_config")]
+    for prefix in sections:
+        if get(config, f"{prefix}.ulysses_sequence_parallel_size") > 1 or get(config, f"{prefix}.pad_to_length"):
+            yield "sequence parallelism and pad_to_length need verl's own packing"
+            return
+
+
+def _need_for_megatrons_head(config: DictConfig) -> Iterator[str]:
+    keys = [f"{MODEL}.mtp.enable", f"{MODEL}.use_liger"]
+    keys += [
+        f"actor_rollout_ref.{role}.megatron.{name}" for role in ("actor", "ref") for name in MEGATRON_HEAD_SETTINGS
+    ]
+    return (f"{key} needs Megatron's own" for key in keys if get(config, key) not in (None, False, "none"))
+
+
 def _need_for_stock_attention(config: DictConfig, model: Mapping[str, Any]) -> Iterator[str]:
+    if config.actor_rollout_ref.actor.strategy not in FSDP:
+        yield "it needs the FSDP engine"
+        return
     if (attention := attention_of(config)) not in REPLACEABLE_ATTENTION:
         yield f"it would replace attn_implementation={attention}"
     if model.get("model_type") in HEAD_ONLY_TYPES:

@@ -39,7 +39,7 @@ class PlannedWorker(TrainingWorker):
 
     def __init__(self, config: Any) -> None:
         # verl looks an engine up by vendor first. Only this worker's process sees the variable.
-        if config.engine_config.strategy in FSDP:
+        if config.engine_config.strategy in (*FSDP, "megatron"):
             os.environ["VERL_ENGINE_VENDOR"] = register_lean_engine(config.engine_config.strategy)
         if config.engine_config.strategy == "megatron":
             megatron.run_without_apex(config.engine_config)

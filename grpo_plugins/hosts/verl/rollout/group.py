@@ -115,7 +115,7 @@ class Group:
             params["temperature"] = draw.temperature
         if draw.messages is not None:
             row["raw_prompt"] = draw.messages
-        REQUESTER.set(Requester(f"{self._prompt.seed}-{sample.number}", draw.seed if self._seeded() else None))
+        REQUESTER.set(Requester(str(self._prompt.seed), sample.number, draw.seed if self._seeded() else None))
         outputs = await worker.agent_loops.run(self._loop_name, params, row, self._trace)
 
         if self._edited:

@@ -12,7 +12,7 @@ from grpo_plugins.hosts.verl.rollout.group import Group
 from grpo_plugins.hosts.verl.rollout.loops import AgentLoops
 from grpo_plugins.hosts.verl.rollout.prompts import prompt_fits
 from grpo_plugins.hosts.verl.rollout.report import RolloutReport
-from grpo_plugins.hosts.verl.rollout.requests import with_seeds, with_unique_ids
+from grpo_plugins.hosts.verl.rollout.requests import EditedRequests
 from grpo_plugins.hosts.verl.rollout.scoring import Scorer
 from grpo_plugins.hosts.verl.settings import method_of
 
@@ -25,9 +25,7 @@ class SamplingWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         client, rollout = self.llm_client, self.rollout_config
         if not rollout.router_config_path:  # a user's own router may be asynchronous
             client._load_balancer = BatchedBalancer(client._load_balancer)
-        client.generate = with_seeds(client.generate, rollout.name)
-        if rollout.full_determinism:
-            client.generate = with_unique_ids(client.generate)
+        client.generate = EditedRequests(client.generate, self.config)
 
         self.method = method_of(self.config)
         self.prompt_fits = prompt_fits(self.config, self.tokenizer, self.tools)

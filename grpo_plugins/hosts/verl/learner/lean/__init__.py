@@ -1,4 +1,4 @@
-"""A forward pass for verl's FSDP engine that does less work for the same log-probs and gradient."""
+"""A forward pass for verl's FSDP and Megatron engines that does less work for the same log-probs and gradient."""
 
 PLAIN_TYPES = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
@@ -9,6 +9,8 @@ HEAD_ONLY_TYPES = ("qwen3_5", "qwen3_vl")
 """They have images or recurrent layers, so verl prepares their inputs, and no prompt is shared."""
 MODEL_TYPES = (*PLAIN_TYPES, *HEAD_ONLY_TYPES)
 """Their logits are a product with the LM head, which `final_logit_softcapping` may then bound."""
+MEGATRON_TYPES = tuple(name for name in PLAIN_TYPES if not name.startswith("gemma"))
+"""Those for which Megatron-Bridge builds megatron-core's plain output layer."""
 
 ATTENTION = "grpo_packed"
 REPLACEABLE_ATTENTION = ("sdpa", "flash_attention_2", ATTENTION)

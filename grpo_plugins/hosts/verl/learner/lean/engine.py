@@ -13,18 +13,19 @@ from verl.workers.engine.utils import postprocess_batch_func
 
 from grpo_plugins.hosts.verl.learner.lean import ATTENTION, HEAD_ONLY_TYPES, MODEL_TYPES
 from grpo_plugins.hosts.verl.learner.lean.delta_net import separate_packed_rows
+from grpo_plugins.hosts.verl.learner.lean.megatron import LeanMegatronEngine
 from grpo_plugins.hosts.verl.learner.lean.micro_batches import TreeCutter
 from grpo_plugins.hosts.verl.learner.lean.model import LeanPass, accept_lean_passes
 
 
 def register_lean_engine(backend: str) -> str:
-    """Extend whichever engine this platform has for an FSDP backend. Returns the vendor name that selects it."""
+    """Extend whichever engine this platform has for FSDP or Megatron. Returns the vendor name that selects it."""
     vendor = "grpo_plugins"
     stock: Any = EngineRegistry.get_engine_cls("language_model", backend)
-    if not issubclass(stock, LeanEngine):
-        EngineRegistry.register("language_model", backend, get_device_name(), vendor)(
-            type("LeanFSDPEngine", (LeanEngine, stock), {})
-        )
+    lean = LeanMegatronEngine if backend == "megatron" else LeanEngine
+    if not issubclass(stock, lean):
+        extended = type(f"Lean{stock.__name__}", (lean, stock), {})
+        EngineRegistry.register("language_model", backend, get_device_name(), vendor)(extended)
     return vendor
 
 

@@ -34,8 +34,20 @@ def _statistics(logits: Tensor, cap: float | None, labels: Tensor, scales: Tenso
     total = exponentials.sum(1)
     normalizer = top + total.log()
     entropy = total.log() - (exponentials * shifted).sum(1) / total if with_entropy else torch.zeros_like(top)
-    log_probs = _capped(logits.gather(1, labels[:, None])[:, 0], cap) * scales - top - total.log()
+    held = labels.clamp(0, logits.shape[1] - 1)  # a label may be in another rank's part of the vocabulary
+    log_probs = _capped(logits.gather(1, held[:, None])[:, 0], cap) * scales - top - total.log()
     return torch.stack([log_probs, entropy, normalizer])
+
+
+def _over_all_parts(statistics: Tensor, has_label: Tensor, group: Any) -> Tensor:
+    """The whole vocabulary's statistics, from those of each rank's part of it."""
+    mine = torch.cat([statistics, has_label[None]])
+    parts = [torch.empty_like(mine) for _ in range(group.size())]
+    torch.distributed.all_gather(parts, mine, group)
+    log_probs, entropies, normalizers, has_label = torch.stack(parts, 1)
+    log_shares = normalizers.log_softmax(0)
+    entropy = (log_shares.exp() * (entropies - log_shares)).sum(0)
+    return torch.stack([((log_probs + log_shares) * has_label).sum(0), entropy, normalizers.logsumexp(0)])
 
 
 def _overwrite_with_gradient(
@@ -70,7 +82,11 @@ class Head:
     A plain object, so that FSDP does not cast its tensors to the model's precision.
     """
 
-    def __init__(self, labels: Tensor, temperatures: Tensor, entropy: bool, compiled: bool, frugal: bool) -> None:
+    def __init__(
+        self, labels: Tensor, temperatures: Tensor, entropy: bool, compiled: bool, frugal: bool, group: Any = None
+    ) -> None:
+        """`group` is the ranks that each hold an equal part of the vocabulary, if it is split."""
+        self.group = group if group is not None and group.size() > 1 else None
         self.labels, self.scales = labels, 1 / temperatures.float()
         self.entropy, self.compiled = entropy, compiled
         self.frugal = frugal
@@ -115,13 +131,16 @@ class _HeadFunction(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         statistics = hidden.new_empty(3, len(hidden), dtype=torch.float32)
         ctx.logits = []
+        labels = ctx.labels = head.labels - len(weight) * head.group.rank() if head.group else head.labels
         kernel = _kernel(_statistics, head.compiled)
         for chunk in head.chunks(len(weight)):
             logits = hidden[chunk] @ weight.T
             for at, piece in head.pieces(chunk, logits):
-                statistics[:, at] = kernel(piece, cap, head.labels[at].clone(), head.scales[at].clone(), head.entropy)
+                statistics[:, at] = kernel(piece, cap, labels[at].clone(), head.scales[at].clone(), head.entropy)
             if keep_logits:
                 ctx.logits.append(logits)
+        if head.group and len(labels):
+            statistics = _over_all_parts(statistics, (labels >= 0) & (labels < len(weight)), head.group)
         ctx.head, ctx.cap = head, cap
         ctx.save_for_backward(hidden, weight, statistics)
         ctx.set_materialize_grads(False)
@@ -140,7 +159,7 @@ class _HeadFunction(torch.autograd.Function):
             logits = ctx.logits.pop(0) if ctx.logits else hidden[chunk] @ weight.T
             for at, piece in head.pieces(chunk, logits):
                 # Copies, since the compiler would build a new kernel for each view's offset.
-                per_token = [values[..., at].clone() for values in (head.labels, head.scales, statistics, d_log_probs)]
+                per_token = [values[..., at].clone() for values in (ctx.labels, head.scales, statistics, d_log_probs)]
                 kernel(piece, ctx.cap, *per_token, None if d_entropy is None else d_entropy[at].clone())
             torch.mm(logits, weight, out=d_hidden[chunk])
             if d_weight is None:

@@ -14,19 +14,23 @@ from grpo_plugins.hosts.verl.learner.lean.packing import PrefixTree, Segments
 from grpo_plugins.hosts.verl.learner.lean.prefixes import needed_tokens
 
 
+def trained_positions(batch: TensorDict) -> tuple[Tensor, Tensor]:
+    """The places in the rows' tokens, end to end, that predict a trained token; and the row of each."""
+    response_bounds = batch["response_mask"].offsets()
+    trained = batch["response_mask"].values().nonzero().flatten()
+    row = torch.searchsorted(response_bounds, trained, right=True) - 1
+    # A response ends where its row does, and position i predicts token i + 1.
+    return trained + (batch["input_ids"].offsets() - response_bounds)[row + 1] - 1, row
+
+
 class LeanPass:
     """One micro-batch. A plain object, so that FSDP and PEFT pass it through untouched."""
 
     def __init__(self, batch: TensorDict, share_prompts: bool, entropy: bool, compiled: bool, frugal: bool) -> None:
         tokens, self._offsets = batch["input_ids"].values(), batch["input_ids"].offsets()
-        response_starts = batch["response_mask"].offsets()
-        lengths = response_starts.diff()
-        trained = batch["response_mask"].values().nonzero().flatten()
-        row = torch.searchsorted(response_starts, trained, right=True) - 1
-        # Position i predicts token i + 1.
-        self._predicting = (self._offsets[1:] - lengths - 1 - response_starts[:-1])[row] + trained
+        self._predicting, row = trained_positions(batch)
         self._total = len(tokens)
-        temperatures = torch.as_tensor(batch["temperature"], device=tokens.device).expand(len(lengths))
+        temperatures = torch.as_tensor(batch["temperature"], device=tokens.device).expand(len(batch))
         self.head = Head(tokens[self._predicting + 1], temperatures[row], entropy, compiled, frugal)
 
         self.segments: Segments | None = None
