@@ -11,13 +11,16 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import ray
 from ray._private import auto_init_hook, ray_constants, services
 from support import contract
+from support.settings import configured
 from verl.experimental.reward_loop import RewardLoopManager
 from verl.single_controller.base import Worker
 from verl.workers.rollout.base import get_rollout_class
 from verl.workers.rollout.llm_server import LLMServerClient
 
+from grpo_plugins.hosts.verl.checks.preflight import Review
 from grpo_plugins.hosts.verl.local.server import TransformersServer
 
 RECORD = Path(__file__).with_name("contract.json")
@@ -69,9 +72,19 @@ def test_rays_private_names(monkeypatch, request):
     services.find_gcs_addresses.cache_clear()
     request.addfinalizer(services.find_gcs_addresses.cache_clear)
     assert services.find_gcs_addresses() == {"127.0.0.1:1"}
-    assert isinstance(auto_init_hook.enable_auto_connect, bool)
     monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
     assert services.get_node_ip_address() == "127.0.0.1"
+
+
+def test_a_plugin_that_calls_ray_during_the_checks_cannot_start_one(monkeypatch):
+    """That Ray would have none of the settings that keep it on loopback."""
+    starts = []
+    monkeypatch.setattr(ray, "init", lambda: starts.append("started"))
+    monkeypatch.setattr(auto_init_hook, "enable_auto_connect", True)
+    auto_init_hook.auto_init_ray()
+    Review(configured("+machine=cpu +recipe=grpo"))
+    auto_init_hook.auto_init_ray()
+    assert starts == ["started"]
 
 
 if __name__ == "__main__":

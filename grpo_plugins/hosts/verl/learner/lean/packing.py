@@ -38,7 +38,8 @@ class PrefixTree:
     """
 
     def __init__(self, rows: list[np.ndarray], device: torch.device) -> None:
-        tokens, positions, queries = [], [], []
+        tokens, positions = [], []
+        queries: list[int] = []
         leaves: list[np.ndarray] = []
         paths, path, total = [np.arange(0)] * len(rows), np.arange(0), 0
         for branch in by_prefix(rows):
