@@ -24,7 +24,7 @@ class Float32Config(McoreEngineConfig):
         object.__setattr__(self, "dtype", "float32")
 
 
-@EngineRegistry.register("language_model", "megatron", device=["cpu", cuda.DEVICE_NAME])
+@EngineRegistry.register("language_model", "megatron", device="cpu")
 class CpuMegatronEngine(MegatronEngineWithLMHead):
     def __init__(self, engine_config, **parts):
         # Only here, since the driver and the rollout import this package too.

@@ -1,6 +1,7 @@
 """megatron-core names CUDA in its code. In the process that calls `answer_on_the_cpu`, that means the CPU."""
 
 import logging
+import os
 from contextlib import nullcontext
 from functools import cache
 
@@ -79,5 +80,6 @@ def _random_states():
 
 def _offloading():
     base.get_device_name = transformer_impl.get_device_name = lambda: DEVICE_NAME
+    os.environ["VERL_ENGINE_DEVICE"] = "cpu"  # engines stay registered under the plain name
     # The reference model is moved, not copied, and here a move returns the same memory.
     megatron_utils._can_safely_resize_storage = lambda tensor: False

@@ -1,5 +1,6 @@
 """verl's FSDP engine with the lean pass. A batch that does not ask for it runs as in stock verl."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,7 +26,8 @@ def register_lean_engine(backend: str) -> str:
     lean = LeanMegatronEngine if backend == "megatron" else LeanEngine
     if not issubclass(stock, lean):
         extended = type(f"Lean{stock.__name__}", (lean, stock), {})
-        EngineRegistry.register("language_model", backend, get_device_name(), vendor)(extended)
+        device = os.getenv("VERL_ENGINE_DEVICE") or get_device_name()  # as verl will look it up
+        EngineRegistry.register("language_model", backend, device, vendor)(extended)
     return vendor
 
 
