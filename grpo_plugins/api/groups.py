@@ -1,7 +1,7 @@
 """What an estimator or shaper sees: dense groups of rewards."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -39,6 +39,7 @@ class Batch:
         self.muted = torch.zeros_like(self.scored)
         self.dropped = torch.zeros_like(self.scored)
         self.put: dict[str, Tensor] = {}
+        self.hints: dict[int, str] = {}
         self.holds_advantages = False
         self.reports: dict[str, list[Tensor]] = defaultdict(list)
         self._columns: dict[str, Tensor | np.ndarray] = {}
@@ -179,6 +180,14 @@ class Groups(Record):
             raise PluginError(f"put({name!r}) takes finite numbers of shape {list(self._rows.shape)}, or one a group.")
         column = self._batch.put.setdefault(name, torch.zeros_like(self._batch.rewards))
         column[self._rows] = values
+
+    def hint(self, texts: Sequence[Sequence[str]]) -> None:
+        """For each row, a text that only the teacher sees, at the end of the prompt's last user message."""
+        given = np.array(texts, dtype=object)
+        if given.shape != self._rows.shape or not all(isinstance(text, str) for text in given.flat):
+            raise PluginError(f'hint() takes texts of shape {list(self._rows.shape)}. Give "" to a row that has none.')
+        for row, text in zip(self._rows.flatten().tolist(), given.flat, strict=True):
+            self._batch.hints[row] = self._batch.hints.get(row, "") + text
 
     def drop(self, rows: Tensor) -> None:
         """Take these rows out of every later plugin's groups, and out of the loss and its denominators."""

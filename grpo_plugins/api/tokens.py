@@ -38,12 +38,14 @@ class Tokens(Record):
         entropy: Tensor | None = None,
         columns: Mapping[str, Any] | None = None,
         step: int | None = None,
+        teacher_log_probs: Tensor | None = None,
     ) -> None:
         if not isinstance(log_probs, Tensor) or log_probs.ndim != 2:
             raise DataError("log_probs must be a tensor of shape [rows, width].")
         self._like, self._columns, self._step = log_probs, columns or {}, step
         self._dtype = torch.promote_types(log_probs.dtype, torch.float32)
         self._optional = {"ref_log_probs": ref_log_probs, "rollout_log_probs": rollout_log_probs, "entropy": entropy}
+        self._optional["teacher_log_probs"] = teacher_log_probs
         self.mask: Tensor = self._shaped("mask", mask, torch.bool)
         self.log_probs: Tensor = self._clean("log_probs", log_probs)
         self.old_log_probs: Tensor = self._clean("old_log_probs", old_log_probs).detach()
@@ -63,6 +65,11 @@ class Tokens(Record):
     @cached_property
     def ref_log_probs(self) -> Tensor:
         return self._given("ref_log_probs").detach()
+
+    @cached_property
+    def teacher_log_probs(self) -> Tensor:
+        """The teacher's log-prob of each sampled token."""
+        return self._given("teacher_log_probs").detach()
 
     @cached_property
     def rollout_log_probs(self) -> Tensor:

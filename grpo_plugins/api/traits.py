@@ -43,6 +43,8 @@ class ShaperTraits(GroupTraits):
     """It lowers the reward near the length limit, so a host's own such penalty would add to it."""
     masks_truncated: bool = False
     """It mutes the responses that were cut off."""
+    hints: bool = False
+    """It calls `groups.hint`. Unless the run names another teacher, the model itself is then the teacher."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class TokenTraits(Traits):
 
     reference: bool = False
     """It reads the reference model's log-probs."""
+    teacher: bool = False
+    """It reads the teacher's log-probs."""
     entropy: bool = False
     """It reads the entropy."""
     rollout_log_probs: bool = False
@@ -73,6 +77,8 @@ class LossTraits(TokenTraits):
     """It is 0, with gradient 0, on a row with advantage 0, and its rows do not affect each other."""
     signal_columns: tuple[str, ...] | None = None
     """The columns that must also be 0 before a row with advantage 0 is skipped. None is every declared column."""
+    ignores_advantages: bool = False
+    """It never reads them. As `grpo.loss`, it needs no reward, and its groups may be of one."""
     ignores_old_policy: bool = False
     """It is a KL term that reads neither the old log-probs nor the ratio."""
     stops_gradient: bool = False

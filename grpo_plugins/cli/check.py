@@ -73,11 +73,14 @@ def importing_verl() -> Iterator[None]:
 
 
 def describe(launch: "Launch") -> str:
+    from grpo_plugins.hosts.verl.settings import served_teachers
+
     config, method = launch.config, launch.method
     bound = {part.name: part.options for part in method.parts.all()}
 
     def show(name: str) -> str:
         options = ", ".join(f"{key}={'null' if value is None else value}" for key, value in bound.get(name, {}).items())
+        options = options.replace("\n", "\\n")
         return f"{name} ({options})" if options else name if name in bound else f"{name} (verl's)"
 
     rows = {}
@@ -85,6 +88,9 @@ def describe(launch: "Launch") -> str:
         if names := getattr(method.config, key):
             rows[key] = ", ".join(map(show, [names] if isinstance(names, str) else names))
     rows["aggregation"] = method.config.aggregation
+    if method.declares("teacher"):
+        served = ", ".join(served_teachers(config).values())
+        rows["teacher"] = method.config.teacher.model or served or "the model itself"
     if method.rollout_weight_cap:
         rows["rollout_weight_cap"] = f"{method.rollout_weight_cap:g}"
     if dynamic := method.config.dynamic_sampling:

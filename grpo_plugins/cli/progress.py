@@ -78,6 +78,8 @@ class Progress:
         values = [
             f"{name} {'-' if data.get(key) is None else format(data[key], '.3f')}" for name, key in COLUMNS.items()
         ]
+        if (reverse_kl := data.get("grpo/reverse_kl")) is not None:
+            values.append(f"reverse KL {reverse_kl:.3f}")
         if failed := _failed(data):
             values.append(f"FAILED {failed} of {int(data['grpo/rollouts'])} samples")
         left = timedelta(seconds=round(seconds * (last - step)))

@@ -34,6 +34,14 @@ class DynamicSampling(BaseModel):
     max_rounds: Count = 10
 
 
+class TeacherConfig(BaseModel):
+    model_config = STRICT
+
+    model: Annotated[str, Field(min_length=1)] | None = None
+    temperature: Positive | None = None
+    """None is the student's, so that a teacher which equals the student teaches nothing."""
+
+
 class MethodConfig(BaseModel):
     model_config = STRICT
 
@@ -49,6 +57,7 @@ class MethodConfig(BaseModel):
     rollout_weight_cap: Positive | None = None
     corrections: list[str] = []
     dynamic_sampling: DynamicSampling | None = None
+    teacher: TeacherConfig = TeacherConfig()
     updates_per_rollout: Count = 1
     trainer: Literal["sync", "colocate_async", "separate_async"] = "sync"
     skip_dead_work: bool = True
@@ -200,7 +209,23 @@ def _contradictions(config: MethodConfig, parts: Parts) -> list[str]:
             f"{parts.allocator.name} spends a fixed budget, which grpo.dynamic_sampling would exceed. "
             "Use one of the two."
         )
-    return problems + _correction_problems(config, parts)
+    return problems + _correction_problems(config, parts) + _teacher_problems(config, parts)
+
+
+def _teacher_problems(config: MethodConfig, parts: Parts) -> list[str]:
+    problems = []
+    if not parts.declaring("teacher"):
+        given = [f"grpo.teacher.{name}" for name in config.teacher.model_dump(exclude_none=True)]
+        problems += [
+            f"{name} has no effect, since grpo.loss={config.loss} reads no teacher. Use the recipe opd, grpo_opd or "
+            "rlsd, or remove it."
+            for name in given + parts.declaring("hints")
+        ]
+    if parts.loss and parts.loss.traits.ignores_advantages:
+        unused = [part.name for part in parts.shapers if part.traits.penalizes_overlong]
+        unused += [config.estimator] * (config.estimator != MethodConfig().estimator)
+        problems += [f"{name} has no effect, since {config.loss} is set to use no reward." for name in unused]
+    return problems
 
 
 def _correction_problems(config: MethodConfig, parts: Parts) -> list[str]:

@@ -4,7 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -41,6 +41,8 @@ class Estimate:
     turns: Turns
     turn_values: Tensor | None = None
     """`[rows, most turns]`, if the estimator gave each turn its own advantage."""
+    hints: list[str] = field(default_factory=list)
+    """What the teacher is shown beside each row's prompt. The list is empty if no plugin gives hints."""
 
     @property
     def advantages(self) -> Tensor:
@@ -119,7 +121,10 @@ def estimate(
     if dropped.any():
         metrics["grpo/dropped_share"] = float(dropped.sum() / scored.sum())
     kept, muted = scored & ~dropped, batch.muted[stand_in]
-    return Estimate(row_values, kept, muted, groups, metrics, scored, columns, kept_state, batch.turns, turn_values)
+    hints = [batch.hints.get(row, "") for row in stand_in.tolist()] if batch.hints else []
+    return Estimate(
+        row_values, kept, muted, groups, metrics, scored, columns, kept_state, batch.turns, turn_values, hints
+    )
 
 
 def reads_turns(stage: Bound, response_budget: int | None) -> bool:

@@ -89,6 +89,11 @@ class Method:
         return [part.name for part in parts if part and reads_turns(part, self.response_budget)]
 
     @property
+    def needs_reward(self) -> bool:
+        """It is False where the teacher alone gives the signal."""
+        return not (self.parts.loss and self.parts.loss.traits.ignores_advantages)
+
+    @property
     def loss_parts(self) -> list[Bound[TokenTraits]]:
         """The plugins that are given `Tokens`."""
         return [part for part in (self.parts.loss, self.parts.kl, *self.parts.corrections) if part]
@@ -203,7 +208,7 @@ class Method:
         stages = [stage for stage in (*self.parts.shapers, self.parts.estimator) if stage]
         found = estimate(stages, batch, groups, self.parts.advantage_shapers, self.state)
         self.state.update(found.state)
-        return found
+        return found if self.needs_reward else replace(found, values=torch.zeros_like(found.values))
 
     def weights(
         self,
@@ -241,15 +246,15 @@ class Method:
         entropy: Tensor | None = None,
         columns: Mapping[str, Any] | None = None,
         step: int | None = None,
+        teacher_log_probs: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, float]]:
         """The loss of any slice of a mini-batch, and metrics as means over the slice's tokens.
 
         The slices' losses add up to the mini-batch's. Without `weights`, the slice is the whole mini-batch.
         Each of `columns` is `[rows]` or `[rows, width]`.
         """
-        tokens = Tokens(
-            log_probs, old_log_probs, advantages, mask, ref_log_probs, rollout_log_probs, entropy, columns, step
-        )
+        optional = ref_log_probs, rollout_log_probs, entropy, columns, step, teacher_log_probs
+        tokens = Tokens(log_probs, old_log_probs, advantages, mask, *optional)
         if weights is None:
             weights = self.weights(tokens.mask.sum(1))
         self._own("loss", self.parts.loss)
@@ -263,6 +268,8 @@ class Method:
         `corrections` are a host's own importance weights, which apply to the policy term alone.
         """
         per_token = {}
+        if self.declares("teacher"):
+            tokens.report("reverse_kl", tokens.old_log_probs - tokens.teacher_log_probs)
         if self.parts.loss:
             per_token["pg_loss"] = self.policy_term(tokens) * corrections
         if self.parts.kl:

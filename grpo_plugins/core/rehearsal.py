@@ -41,7 +41,7 @@ def rehearse(method: Method) -> Rehearsal:
 
     def loss(step: int | None) -> None:
         named = {name: ones for part in method.loss_parts for name in part.traits.columns}
-        method.loss(-ones, -ones, ones, ones, ones[:, 0], -ones, -ones, ones, named, step)
+        method.loss(-ones, -ones, ones, ones, ones[:, 0], -ones, -ones, ones, named, step, -ones)
 
     def draws(step: int | None) -> None:
         method.draws(Prompt([{"role": "user", "content": "?"}], rows), rows, step)

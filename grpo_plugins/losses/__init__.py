@@ -5,6 +5,7 @@ from collections.abc import Callable
 from grpo_plugins import hookimpl
 from grpo_plugins.losses.abc import abc
 from grpo_plugins.losses.clipped_weight import clipped_weight
+from grpo_plugins.losses.distill import distill
 from grpo_plugins.losses.divergence_mask import divergence_mask
 from grpo_plugins.losses.entropy_on_ties import entropy_on_ties
 from grpo_plugins.losses.high_entropy import high_entropy
@@ -13,6 +14,7 @@ from grpo_plugins.losses.kl_by_sign import kl_by_sign
 from grpo_plugins.losses.ppo import ppo
 from grpo_plugins.losses.sequence_clip import sequence_clip
 from grpo_plugins.losses.soft_gate import soft_gate
+from grpo_plugins.losses.teacher_weight import teacher_weight
 from grpo_plugins.losses.weighted_k3 import weighted_k3
 
 
@@ -21,6 +23,7 @@ def grpo_losses() -> list[Callable]:
     return [
         abc,
         clipped_weight,
+        distill,
         divergence_mask,
         entropy_on_ties,
         high_entropy,
@@ -29,5 +32,6 @@ def grpo_losses() -> list[Callable]:
         ppo,
         sequence_clip,
         soft_gate,
+        teacher_weight,
         weighted_k3,
     ]

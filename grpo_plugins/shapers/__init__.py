@@ -10,9 +10,10 @@ from grpo_plugins.shapers.mask_truncated import mask_truncated
 from grpo_plugins.shapers.max_variance import max_variance
 from grpo_plugins.shapers.overlong import overlong
 from grpo_plugins.shapers.prospect import prospect
+from grpo_plugins.shapers.show_solution import show_solution
 from grpo_plugins.shapers.whiten import whiten
 
 
 @hookimpl
 def grpo_shapers() -> list[Callable]:
-    return [drop_ties, group_length, mark_ties, mask_truncated, max_variance, overlong, prospect, whiten]
+    return [drop_ties, group_length, mark_ties, mask_truncated, max_variance, overlong, prospect, show_solution, whiten]

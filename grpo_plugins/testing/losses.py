@@ -10,7 +10,7 @@ from grpo_plugins.core.method import weighted_sum
 from grpo_plugins.testing.suite import STEP, Columns, Fault, Suite, close, expect
 
 Case = dict[str, Tensor]
-TRAIT_OF = {"ref_log_probs": "reference", "entropy": "entropy"}
+TRAIT_OF = {"ref_log_probs": "reference", "teacher_log_probs": "teacher", "entropy": "entropy"}
 COLUMN = "column/"
 LENGTHS = [12, 7, 1, 10, 4, 12]
 ADVANTAGES = [1.3, -0.7, 2.0, 0.0, -1.9, 0.4]
@@ -30,6 +30,7 @@ def _case() -> Case:
         "ref_log_probs": old + noise[2] - 0.5,
         "rollout_log_probs": old + 0.2 * (noise[3] - 0.5),
         "entropy": 3 * noise[4],
+        "teacher_log_probs": old + 2 * (noise[2].flip(1) - 0.5),
     }
 
 
@@ -37,7 +38,7 @@ class LossChecks(Suite):
     CHECKS: ClassVar[tuple[str, ...]] = (
         *Suite.CHECKS,
         *("extremes", "gradient", "finite_differences", "direction", "other_rows", "padding", "reports", "device"),
-        "zero_at_zero_advantage",
+        *("zero_at_zero_advantage", "follows_teacher"),
     )
     ARGUMENTS = ("tokens",)
 
@@ -62,6 +63,11 @@ class LossChecks(Suite):
             or close(self.apply(case | {"old_log_probs": case["log_probs"]}), self.apply(case)),
             "it depends on the old log-probs. Remove ignores_old_policy=True.",
         )
+        expect(
+            not getattr(self.traits, "ignores_advantages", False)
+            or close(self.apply(case | {"advantages": -case["advantages"]}), self.apply(case)),
+            "it depends on the advantages. Remove ignores_advantages=True.",
+        )
         for name, trait in TRAIT_OF.items():
             if getattr(self.traits, trait):
                 expect(name in self.read, f"it never reads tokens.{name}, which costs time. Remove {trait}=True.")
@@ -79,6 +85,8 @@ class LossChecks(Suite):
             "a token's probability is 1": ({"log_probs": 0 * old, "old_log_probs": 0 * old}, guard),
             "a row has no tokens": ({"mask": case["mask"].index_fill(0, torch.tensor(0), False)}, guard),
             "the log-ratio is 100": ({"old_log_probs": old - 100, "ref_log_probs": old - 100}, overflow),
+            "the teacher agrees with the policy": ({"log_probs": old, "teacher_log_probs": old}, guard),
+            "the teacher's log-prob is 100 lower": ({"teacher_log_probs": old - 100}, overflow),
             "the log-ratio is -100": ({"log_probs": old - 100}, overflow),
         }
         for when, (edit, advice) in edits.items():
@@ -110,12 +118,21 @@ class LossChecks(Suite):
 
     def direction(self) -> None:
         case = self.case()
-        # With no gap to the old or the reference policy, only the policy term has a gradient.
-        case |= {"log_probs": case["old_log_probs"], "ref_log_probs": case["old_log_probs"]}
+        # With no gap to the old policy, the reference or the teacher, only the policy term has a gradient.
+        case |= dict.fromkeys(("log_probs", "ref_log_probs", "teacher_log_probs"), case["old_log_probs"])
         good, bad = (self.apply(case | {"advantages": torch.full_like(case["log_probs"], a)})[1].sum() for a in (1, -1))
         expect(
             good <= bad + 1e-9,
             "descending it makes responses with a positive advantage less likely. Return minus the objective.",
+        )
+
+    def follows_teacher(self) -> None:
+        case = self.case()
+        case["log_probs"] = old = case["old_log_probs"]
+        liked, disliked = (self.apply(case | {"teacher_log_probs": old + gap})[1].sum() for gap in (0.1, -0.1))
+        expect(
+            liked <= disliked + 1e-9,
+            "descending it makes the tokens that the teacher prefers less likely. Turn the sign of the gap round.",
         )
 
     def other_rows(self) -> None:

@@ -84,6 +84,15 @@ class ShaperChecks(Suite):
             "two calls on the same rewards differ. Keep no state between calls, and draw no random numbers.",
         )
 
+    def declarations(self) -> None:
+        super().declarations()
+        rows = self.mixed(self.domain[0])
+        batch = self.batch(rows)
+        estimate([self.watched], batch, torch.tensor([row.group for row in rows]))
+        declared = getattr(self.traits, "hints", False)
+        expect(declared or not batch.hints, "it calls groups.hint. Only a shaper with @declare(hints=True) may.")
+        expect(batch.hints or not declared, "it never calls groups.hint. Remove hints=True.")
+
     def ties(self) -> None:
         for levels in self.domain:
             for case, rows in (("all rewards", self.tied(levels)), ("all lengths", self.even(levels))):

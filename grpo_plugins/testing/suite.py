@@ -21,6 +21,8 @@ from grpo_plugins.errors import ConfigError, GrpoError, PluginError
 # For the columns that the built-in tasks and plugins provide.
 EXAMPLE_COLUMNS: dict[str, Sequence[Any]] = {
     "acc": [1.0, 0.0],
+    "ground_truth": ["42", "", "x + 1"],
+    "response_text": ["It is 42.", "", "41"],
     "tie_sign": [0, 1, -1],
     "n_constraints": [1, 3, 5],
     "rephrasings": [[[{"role": "user", "content": f"Wording {n}"}] for n in range(count)] for count in (3, 0, 1)],

@@ -13,6 +13,7 @@ grpo:
   rollout_weight_cap: null
   corrections: []
   dynamic_sampling: null
+  teacher: {model: null, temperature: null}
   updates_per_rollout: 1
   trainer: sync
   skip_dead_work: true
@@ -38,6 +39,8 @@ grpo:
     soft_gate: {tau_pos: 1.0, tau_neg: 1.05}
     divergence_mask: {delta: 0.15, divergence: tv, against: sampler, cap: null}
     entropy_on_ties: {alpha: 0.1, clip_low: 0.2, clip_high: 0.2}
+    distill: {beta: 1.0, clamp: null, with_reward: true}
+    teacher_weight: {share: 0.5, bound: 0.2, decay_steps: null}
     k3: {beta: 0.04}
     kl_by_sign: {beta_pos: 0.01, beta_neg: 0.025}
     weighted_k3: {beta: 0.001}
@@ -53,6 +56,11 @@ grpo:
     overlong: {max_length: null, buffer: null, factor: 1.0}
     mark_ties: {right_above: null}
     max_variance: {keep: 8}
+    show_solution:
+      source: reference
+      column: ground_truth
+      before: "\n\nThis is a correct solution:\n"
+      after: "\n\nNow solve the problem in your own way."
     whiten: {over: rows, eps: 1.0e-6}
     prospect: {beta: 0.8, lambda_pos: 1.25, lambda_neg: 2.0}
 

@@ -67,9 +67,9 @@ def test_the_tutorial_quotes_the_kits_real_report():
 @pytest.mark.parametrize("kind", HOOKS)
 def test_each_page_lists_its_built_ins_with_their_defaults(kind):
     def written(options):
-        # The default rubric is too long for a table.
+        too_long = ("rubric", "before", "after")  # for a table
         given = {name: f.default for name, f in options.model_fields.items() if not f.is_required()}
-        values = json.loads(json.dumps({name: value for name, value in given.items() if name != "rubric"}))
+        values = json.loads(json.dumps({name: value for name, value in given.items() if name not in too_long}))
         return [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in values.items()]
 
     built_in = {plugin.name: written(plugin.options) for plugin in installed().all(kind) if plugin.owner == BUILT_IN}

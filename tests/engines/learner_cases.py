@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import torch
-from engines import family_cases, megatron_cases
+from engines import family_cases, megatron_cases, teacher_cases
 from engines.rebuilding import keep_one_rank
 from support.gradient_cases import ACTOR, BUDGET, GROUP_SIZE, PROMPTS, ROLLOUT
 from support.models import random_model, save_setup
@@ -43,6 +43,10 @@ def main(folder, chosen):
         for family in family_cases.FAMILIES:
             case(family, family_cases.family_results, family)
         case("edges", family_cases.learner_edges)
+        case("teacher/fsdp", teacher_cases.on_fsdp)
+        case("teacher/lora", teacher_cases.on_fsdp, *teacher_cases.LORA)
+        for kind in teacher_cases.SPLITS:
+            case(f"teacher/{kind}", teacher_cases.split_on_megatron, kind)
         for layout in megatron_cases.TWO_RANKS:
             case(layout, megatron_cases.layout_results, layout)
         case("not_finite", megatron_cases.error_for_a_gradient_that_is_not_finite)

@@ -19,6 +19,7 @@ SHARED_IMPORTS = [
     "vllm.v1.worker.cpu_worker",
 ]
 TENSOR_FIELDS = ["prompts", "responses", "rollout_log_probs", "grpo_temperature", "grpo_wording", "grpo_weight"]
+TENSOR_FIELDS += ["teacher_log_probs"]
 
 
 class SaveRows(CheckpointCallback):

@@ -84,6 +84,7 @@ def test_the_defaults_on_record_are_the_parsers():
         ("grpo", "--data.input_template Q:{}", "--data.input_template has no effect"),
         ("grpo", "--algo.hooks_config gpro", "Did you mean grpo"),
         ("grpo", "--algo.hooks_config adaptive_grpo", "The sampler adaptive varies the group size"),
+        ("grpo", "--algo.hooks_config grpo_opd", "distill needs a teacher, which OpenRLHF lacks"),
         ("grpo: {loss: abc}\n", "", "abc with one update and one epoch"),
     ],
 )

@@ -16,7 +16,7 @@ import torch
 from torch.distributed.tensor import distribute_tensor
 
 from grpo_plugins.core.aggregation import Aggregation
-from support import host_case
+from support import host_case, teacher_cases
 from support.host_case import BUDGET, GROUP_SIZE, PROMPTS
 from support.models import random_model, save_setup
 from support.rig import Row, started
@@ -306,8 +306,9 @@ def main(ranks, folder):
     worker_class = PlannedDetachedWorker if ranks == 2 else None  # which separate_async needs
     with started(*common, "grpo.kl=k3", worker_class=worker_class) as rig:  # the KL gives the workers a reference model
 
-        def run(name, flags, stock=False, rows=rows):
+        def run(name, flags, stock=False, rows=rows, prepare=None):
             trainer = rig.learner(*flags, stock=True) if stock else rig.learner("grpo.kl=null", *flags)
+            more = prepare(rig, trainer) if prepare else {}
             rig.on_workers(start_recording)
             batches = trainer.parameter_sync_step  # separate_async hands a step over in several
             for number in range(batches):
@@ -315,6 +316,7 @@ def main(ranks, folder):
                 batch = [row for row in rows if row.group * batches // PROMPTS == number]
                 metrics, _ = rig.learn(trainer, batch)
             results[name] = rig.on_workers(recorded)[0] | {"metrics": {k: float(v) for k, v in metrics.items()}}
+            results[name] |= more
             results[name]["rows"] = len(rows) if stock else len(trainer._step.plan.rows())
 
         for name, flags in SKIPPING.items():
@@ -361,6 +363,8 @@ def main(ranks, folder):
         twice = [*verl, f"{ACTOR}.ppo_epochs=2", f"{ACTOR}.clip_ratio_c=1.5", f"{ACTOR}.clip_ratio_high=0.1"]
         run("drop_ins/2/ours", [*twice, *DROP_INS], stock=True)
         run("drop_ins/2/stock", twice, stock=True)
+
+        teacher_cases.run_all(run, folder, rows, verl, BATCHING["static"])
 
         # Last, because it replaces the reference model and turns gradient clipping off.
         results |= {f"shared/{recipe}": shared_case(rig, recipe) for recipe in host_case.RECIPES}

@@ -24,6 +24,11 @@ def random_model(model_type="llama", **shape):
     return AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
 
 
+def larger_model():
+    """A teacher for `random_model()`, of another architecture, depth and width, whose vocabulary is padded further."""
+    return random_model("qwen3", num_hidden_layers=4, hidden_size=48, intermediate_size=64, vocab_size=64)
+
+
 def save_setup(folder, model):
     """Saves the model, a tokenizer and a data file. Returns the overrides that name them."""
     model.save_pretrained(folder / "model")

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 import torch
-from support import host_case
-from support.gradient_cases import AGAINST_STOCK, FIELD_RECIPES, SAME_METHOD, SKIPPING, TURNS
+from support import host_case, teacher_cases
+from support.gradient_cases import AGAINST_STOCK, FIELD_RECIPES, SAME_METHOD, SKIPPING, TURNS, make_rows
+from support.models import larger_model, random_model
 from support.runs import environment
 
 pytestmark = pytest.mark.slow
@@ -115,3 +116,34 @@ def test_a_recipes_gradient_depends_on_neither_skipping_nor_micro_batches_nor_ra
     assert all(math.isfinite(value) for name, value in on["metrics"].items() if name.startswith(("grpo/", "actor/")))
     # Half of the 32 rows are tied, and have a gradient only under RL-ZVP and under a KL term.
     assert (on["rows"] > 16) == (recipe in ("rl_zvp", "deepseek_v32"))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("recipe", ["opd", "grpo_opd"])
+def test_distillation_gives_the_gradient_of_verls_own(results, ranks, recipe):
+    ours, stock = (results[ranks][f"{recipe}/{side}"] for side in ("ours", "stock"))
+    assert_same_steps(ours, stock)
+    teacher_cases.assert_scored_as_plain(ours, larger_model(), make_rows())
+    assert (ours["rows"], ours["savings"]) == (32, (True, True))
+    assert ours["metrics"]["grpo/reverse_kl"] != 0
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_teacher_beside_a_reference_model_scores_at_the_students_temperature(results, ranks):
+    on, off = (results[ranks][f"teacher_and_kl/{side}"] for side in ("on", "off"))
+    assert_same_steps(on, off)
+    assert on["metrics"]["grpo/kl"] > 0
+    for result in (on, off):
+        teacher_cases.assert_scored_as_plain(result, larger_model(), make_rows(), temperature=0.5)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_student_teaches_itself_with_the_answer_in_its_prompt(results, ranks):
+    on, off = (results[ranks][f"rlsd/{side}"] for side in ("on", "off"))
+    assert_same_steps(on, off)
+    assert (len(on["teacher"]), len(off["teacher"]), off["metrics"]["grpo/hinted_share"]) == (14, 32, 7 / 8)
+    student, rows = random_model(), teacher_cases.in_words(make_rows())
+    for weight in student.parameters():
+        weight.data *= 1.1  # as the workers' are
+    for result in (on, off):
+        teacher_cases.assert_scored_as_plain(result, student, map(teacher_cases.with_answer_shown, rows))

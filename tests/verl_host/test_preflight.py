@@ -63,6 +63,7 @@ RUNS += [(f"papers={name}", machine) for name in members("papers") for machine i
 @pytest.mark.parametrize(("recipe", "machine"), RUNS)
 def test_every_recipe_passes_verls_own_validation(recipe, machine):
     needed = ["grpo.options.decoupled.rewards=[acc,format]"] if recipe == "recipe=gdpo" else []
+    needed += ["grpo.teacher.model=larger"] if recipe.endswith("opd") else []
     config = composed(f"+machine={machine}", f"+{recipe}", *needed, "++ray_kwargs.ray_init.address=auto", hydra=True)
     method = checked_settings(config)
     validate_as_verl(config)

@@ -19,6 +19,8 @@ def verl_only_problems(method: Method, host: str) -> Iterator[str]:
         yield f"{name} cannot have own_temperature on {host}, which scores all rows at one temperature."
     for name in method.turn_readers:
         yield f"{name} reads an episode's turns, and a response is one turn on {host}. Use verl."
+    for name in method.parts.declaring("hints"):
+        yield f"{name} gives a teacher hints, which {host} cannot show it. Use verl."
     if method.config.trainer != "sync":
         yield f"grpo.trainer={method.config.trainer} is one of verl's modes. On {host}, use sync."
 
@@ -31,7 +33,7 @@ def temperature_problems(setting: str, temperature: float) -> Iterator[str]:
 def group_problems(method: Method, setting: str, responses: int) -> Iterator[str]:
     """`responses` is the size of a whole group, after the samplers have multiplied it."""
     estimator, allocator = method.parts.estimator, method.allocator
-    if estimator is None:
+    if estimator is None or not method.needs_reward:
         return
     needs = f"{estimator.name} needs groups of {estimator.traits.min_group_size} or more"
     if responses < estimator.traits.min_group_size:
@@ -64,11 +66,12 @@ def row_share_problems(method: Method, hosts_own_term: bool) -> Iterator[str]:
 def column_problems(method: Method, in_data: Collection[str], from_reward: Collection[str] | None) -> Iterator[str]:
     """`from_reward` holds what the reward function reports, or is None while that is unknown."""
     puts = rehearse(method).puts
+    by_host = ["acc", "ground_truth", "response_text"] if method.declares("hints") else ["acc"]
     for part in method.parts.all():
         if part in method.parts.samplers:
             known, where = set(in_data), "the data"
         elif from_reward is not None and puts is not None:
-            known, where = {*in_data, *from_reward, *puts, "acc"}, "the data or the reward function's result"
+            known, where = {*in_data, *from_reward, *puts, *by_host}, "the data or the reward function's result"
         else:
             continue
         for column in sorted(set(part.traits.columns) - known):

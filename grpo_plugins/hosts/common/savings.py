@@ -29,7 +29,8 @@ def gradient_on_dead_rows(method: Method) -> Iterator[str]:
     """Why a row with zero advantage may still have a gradient."""
     for loss in (method.parts.loss, method.parts.kl):
         if loss and not loss.traits.zero_at_zero_advantage:
-            yield f"{loss.name} is a KL term" if loss.traits.reference else f"{loss.name} lacks zero_at_zero_advantage"
+            cause = "learns from its teacher" if loss.traits.teacher else "lacks zero_at_zero_advantage"
+            yield f"{loss.name} {'is a KL term' if loss.traits.reference else cause}"
 
 
 def randomness(model: Mapping[str, Any]) -> Iterator[str]:

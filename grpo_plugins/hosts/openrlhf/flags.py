@@ -69,6 +69,9 @@ def unsupported(method: Method) -> list[str]:
     ]
     if method.config.kl_row_share < 1:
         problems.append("grpo.kl_row_share would save nothing on OpenRLHF, which runs every row. Set it to 1.")
+    problems += [
+        f"{name} needs a teacher, which OpenRLHF lacks. Use verl." for name in method.parts.declaring("teacher")
+    ]
     return [*verl_only_problems(method, "OpenRLHF"), *problems]
 
 

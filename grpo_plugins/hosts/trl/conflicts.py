@@ -48,6 +48,8 @@ class Conflicts:
     def _host(self) -> Iterator[str]:
         yield from rules.verl_only_problems(self.method, "TRL")
         yield from rules.row_share_problems(self.method, bool(self.args.entropy_coef))
+        if (readers := self.method.parts.declaring("teacher")) and not self.grpo.teacher.model:
+            yield f"{readers[0]} needs a teacher. Name a model as grpo.teacher.model, in a recipe file or a Method."
         for name in OWN_GENERATION:
             if self.given.get(name):
                 yield f"{name} is not supported: the method samples one turn for each draw."

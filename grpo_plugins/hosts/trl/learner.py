@@ -38,6 +38,7 @@ class AccumulationStep:
 
 class Learner(GRPOTrainer):
     method: Method
+    _teacher: Any = None
     _rollout_number: int
     _sums: Counter[str]
     """The metrics' sums over this process's part of the current mini-batch."""
@@ -96,6 +97,9 @@ class Learner(GRPOTrainer):
                 with self._reference() as reference:
                     for batch in filter(None, (step.micro_batch for step in every)):
                         batch.ref_log_probs = batch.score(reference).log_probs
+            if self._teacher is not None:
+                for batch in filter(None, (step.micro_batch for step in every)):
+                    batch.teacher_log_probs = batch.score(self._teacher).log_probs
 
     @contextmanager
     def _reference(self) -> Iterator[Any]:
@@ -128,6 +132,7 @@ class Learner(GRPOTrainer):
             output.entropy,
             batch.columns,
             self._rollout_number,
+            batch.teacher_log_probs,
         )
         terms = self.method.loss_terms(tokens, batch.weights)
         loss = torch.stack(list(terms.values())).sum()

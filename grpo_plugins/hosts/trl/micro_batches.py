@@ -43,6 +43,7 @@ class MicroBatch:
     old_log_probs: Tensor | None = None
     """The old policy's log-probs, or None if the weights have not changed since the rollout."""
     ref_log_probs: Tensor | None = None
+    teacher_log_probs: Tensor | None = None
 
     @classmethod
     def of(

@@ -25,6 +25,7 @@ from grpo_plugins.hosts.trl.dropout import turn_off_dropout
 from grpo_plugins.hosts.trl.learner import AccumulationStep, Learner
 from grpo_plugins.hosts.trl.rollout import Rollout
 from grpo_plugins.hosts.trl.sampling import Sampling, agreed
+from grpo_plugins.hosts.trl.teacher import load_teacher
 
 STATE_KEY = "grpo_plugins"
 
@@ -54,6 +55,8 @@ class GRPOTrainer(Sampling, Learner):
         self._had_dropout = turn_off_dropout(self.model)
         if self.ref_model is not None:
             turn_off_dropout(self.ref_model)
+        if self.method.declares("teacher"):
+            self._teacher = load_teacher(self, self.method.config.teacher)
         if vllm_engine.is_colocated(self):
             vllm_engine.follow_seed(self.vllm_generation, args.seed)
         self.accelerator.print("\n".join(f"grpo-plugins: {line}" for line in self._summary(method)))

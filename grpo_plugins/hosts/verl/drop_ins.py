@@ -89,6 +89,7 @@ def _method(kind: str, name: str, **options: Any) -> Method:
     method = Method.from_config({kind: name, "options": {name: options}})
     inputs = {
         "reference": "reference log-probs",
+        "teacher": "a teacher's log-probs",
         "entropy": "the entropy",
         "rollout_log_probs": "the sampler's log-probs",
     }

@@ -244,7 +244,7 @@ def validate_as_verl(config: DictConfig) -> None:
         with contextlib.redirect_stdout(io.StringIO()):
             validate_config(_without_vllm(config), need_reference_policy(config), use_critic=False)
             omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
-            if need_reference_policy(config):
+            if need_reference_policy(config) or get(config, "grpo.teacher.model"):
                 omega_conf_to_dataclass(_as_actor(config.actor_rollout_ref.ref))
     except Exception as error:
         raise ConfigError(f"verl rejects the settings: {error.__cause__ or error}") from None

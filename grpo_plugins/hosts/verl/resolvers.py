@@ -74,6 +74,7 @@ def register() -> None:
         "grpo_updates": lambda _root_: updates_per_rollout(_root_),
         "grpo_nodes_left": lambda nodes, gpus, _root_: nodes_left_to_the_learner(_root_, nodes, gpus),
         "grpo_if_separate": _if_separate,
+        "grpo_teacher_gpus": lambda _root_: _root_.distillation.n_gpus_per_node * _root_.distillation.enabled,
         "grpo_sum": lambda *numbers: sum(numbers),
         "grpo_epochs": lambda steps: steps or 1,  # enough for the steps, if they are given
         "grpo_poll_interval": lambda prompts, n: min(max(prompts * n / 10_000, 0.05), 2.0),

@@ -79,6 +79,21 @@ def uses_verl_kl(config: DictConfig, method: Method) -> bool:
     return bool(config.actor_rollout_ref.actor.use_kl_loss) and not method.declares("reference")
 
 
+def served_teachers(config: DictConfig) -> dict[str, str]:
+    """The model of each of verl's teacher servers, by the key that names it."""
+    names = list(config.distillation.teacher_models) if config.distillation.enabled else []
+    # verl drops its default entry once there are others.
+    keys = [
+        f"distillation.teacher_models.{name}.model_path" for name in names if name != "teacher_model" or len(names) == 1
+    ]
+    return {key: get(config, key) for key in keys if get(config, key)}
+
+
+def uses_ref_settings(config: DictConfig) -> bool:
+    """Whether a model is built from `actor_rollout_ref.ref`: a reference model that is not the actor, or a teacher."""
+    return bool(get(config, "grpo.teacher.model") or (get(config, f"{ACTOR}.use_kl_loss") and not uses_lora(config)))
+
+
 def uses_lora(config: DictConfig) -> bool:
     return any(get(config, f"{MODEL}.{key}") for key in ("lora_rank", "lora.rank", "lora_adapter_path"))
 

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from transfer_queue import KVBatchMeta
 
-from grpo_plugins.hosts.common.outcomes import Columns
+from grpo_plugins.hosts.common.outcomes import Columns, column_of
 
 
 def ordered_uid(step: int, position: int) -> str:
@@ -31,7 +31,9 @@ def row_sums(nested: Any) -> Tensor:
 class StoredRows:
     """A step's rows, in the order of the data."""
 
-    def __init__(self, batch: KVBatchMeta) -> None:
+    def __init__(self, batch: KVBatchMeta, tokenizer: Any = None) -> None:
+        """With a tokenizer, the columns `ground_truth` and `response_text` exist too."""
+        self._tokenizer = tokenizer
         keys = [split_key(key) for key in batch.keys]
         batch.reorder(sorted(range(len(keys)), key=keys.__getitem__))
         self.batch = batch
@@ -79,5 +81,15 @@ class StoredRows:
     def _data_column(self, name: str) -> Any:
         data = self.fetch(name)
         if name not in data:
-            return None
+            return None if self._tokenizer is None else self._text_column(name)
         return data[name] if isinstance(data[name], Tensor) else list(data[name])
+
+    def _text_column(self, name: str) -> list[str] | None:
+        if name == "ground_truth" and (answers := column_of(self._data_column("reward_model") or [], name)):
+            return ["" if answer is None else str(answer) for answer in answers]
+        if name == "response_text":
+            data = self.fetch("responses", "loss_mask")
+            pairs = zip(data["responses"].unbind(), data["loss_mask"].unbind(), strict=True)
+            own_tokens = [tokens[mask.bool()].tolist() for tokens, mask in pairs]
+            return self._tokenizer.batch_decode(own_tokens, skip_special_tokens=True)
+        return None

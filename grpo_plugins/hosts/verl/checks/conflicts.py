@@ -24,7 +24,6 @@ FIXED: dict[str, tuple[list[Any], str]] = {
     f"{ACTOR}.checkpoint.async_save": ([False, None], "verl never marks it as whole, so the run could not resume."),
     "critic.enable": ([False, None], "grpo.estimator takes the critic's place."),
     "trainer.critic_warmup": ([0], "There is no critic to warm up."),
-    "distillation.enabled": ([False, None], "Its loss would replace grpo.loss."),
     "skip.rollout_tq.enable": ([False, None], "Cached rollouts would bypass grpo.samplers."),
     "data.custom_dataloader": ([None], "A recipe counts, chooses and resumes prompts through verl's own loader."),
     f"{CORRECTION}.score_centering": ([False, None], "Its loss would replace grpo.loss."),

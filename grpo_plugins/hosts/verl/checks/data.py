@@ -25,8 +25,9 @@ from grpo_plugins.hosts.verl.checks.sizes import megatron_warm_up
 from grpo_plugins.hosts.verl.reward_plugins import OUR_REWARDS as OUR_REWARDS
 from grpo_plugins.hosts.verl.reward_plugins import selected_reward
 from grpo_plugins.hosts.verl.rollout.prompts import prompt_fits, prompt_length
-from grpo_plugins.hosts.verl.settings import CUT_PARTS, ROLLOUT, get
-from grpo_plugins.hosts.verl.sources.rewards import config_of_source
+from grpo_plugins.hosts.verl.settings import CUT_PARTS, ROLLOUT, get, method_of
+from grpo_plugins.hosts.verl.sources.dataset import with_source
+from grpo_plugins.hosts.verl.sources.rewards import config_of_source, has_reward
 
 SAMPLE_ROWS = 250_000
 """The most that a quick review reads of one split."""
@@ -52,6 +53,12 @@ def scored_from_data(config: DictConfig, file: DataFile) -> bool:
         get(config, f"{ROLLOUT}.agent.default_agent_loop") != "single_turn_agent" or "agent_name" in file.first_row
     )
     return not own_loop and not config.reward.reward_model.enable and config.reward.reward_manager.source == "register"
+
+
+def calls_reward(config: DictConfig, file: DataFile) -> bool:
+    """Whether the run will call such a function on this file. A method that needs no reward may have none."""
+    wanted = has_reward(config, with_source(file.first_row, file.source)) or method_of(config).needs_reward
+    return wanted and scored_from_data(config, file)
 
 
 class DataReview:
@@ -130,7 +137,7 @@ class DataReview:
         return islice(rows, SAMPLE_ROWS if self._quick else None)
 
     def _check_columns(self, file: DataFile, training: bool) -> None:
-        data, scored = self._config.data, scored_from_data(self._config, file)
+        data, scored = self._config.data, calls_reward(self._config, file)
         for column in [data.prompt_key, "data_source", "reward_model"] if scored else [data.prompt_key]:
             if column not in file.schema.names and not (column == "data_source" and file.source):
                 hint = f"Its columns are {', '.join(file.schema.names)}. `grpo-plugins prepare` makes verl's."
@@ -144,6 +151,8 @@ class DataReview:
             media = [data.get(f"{kind}_key", f"{kind}s") for kind in ("image", "video", "audio")]
             if self._method.declares("rewords") and any(file.first_row.get(key) for key in media):
                 raise DataError(f"{file.path} has multimodal prompts, which cannot be rephrased.")
+            if self._method.declares("hints") and any(file.first_row.get(key) for key in media):
+                raise DataError(f"{file.path} has multimodal prompts, to which a teacher's hint cannot be added.")
 
     def _check_lengths(self, split: Split) -> tuple[int, str]:
         """How many prompts verl will drop, at least, and a few words on it."""
@@ -205,7 +214,7 @@ class DataReview:
         reward = self._config.reward
         if reward.custom_reward_function.path or reward.sandbox_fusion.url:
             return
-        for file in filter(partial(scored_from_data, self._config), split.files):
+        for file in filter(partial(calls_reward, self._config), split.files):
             for source in {row["data_source"] for row in file.rows(["data_source"])}:
                 if resolve_reward_preset(source, preset=reward.preset) == "prime_code":
                     raise DataError(

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from grpo_plugins.dotted import flatten
 from grpo_plugins.hosts.verl.checks.advice import paste, skippable
 from grpo_plugins.hosts.verl.checks.sizes import CONTEXT, EXPERT, EXPERT_TENSOR, PIPELINE, TENSOR, VIRTUAL
-from grpo_plugins.hosts.verl.settings import ACTOR, CUT_PARTS, FSDP, MODEL, ROLLOUT, get
+from grpo_plugins.hosts.verl.settings import ACTOR, CUT_PARTS, FSDP, MODEL, ROLLOUT, get, uses_ref_settings
 
 OLD_REWARD_SECTIONS = ("custom_reward_function", "reward_model", "sandbox_fusion")
 # Each engine reads only its own key: (FSDP's, Megatron's).
@@ -147,7 +147,7 @@ def _megatron(config: DictConfig, typed: Collection[str]) -> Iterator[str]:
         yield _ignored(config, key, fix)
     for size in (TENSOR, PIPELINE, VIRTUAL, CONTEXT, EXPERT, EXPERT_TENSOR):
         key = size.replace(ACTOR, "actor_rollout_ref.ref")
-        if actor.use_kl_loss and get(config, key) != get(config, size):
+        if (actor.use_kl_loss or uses_ref_settings(config)) and get(config, key) != get(config, size):
             yield (
                 f"{key}={get(config, key)} differs from the actor's {get(config, size)}, but the two models share "
                 "one set of process groups. Remove it."

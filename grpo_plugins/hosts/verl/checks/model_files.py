@@ -16,7 +16,8 @@ class ModelUnreadable(GrpoError):
     """It may still be readable on the cluster's nodes."""
 
 
-def load_model_files(config: DictConfig) -> Any:
+def load_model_files(config: DictConfig, teacher_key: str | None = None) -> Any:
+    """`teacher_key` is the setting that named the model, if it is a teacher. That needs no chat template."""
     path = get(config, f"{MODEL}.path")
     section = copy.deepcopy(config.actor_rollout_ref.model)
     section.use_shm = False  # that would copy the weights into this machine's memory
@@ -25,9 +26,9 @@ def load_model_files(config: DictConfig) -> Any:
             model = omega_conf_to_dataclass(section)
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise ModelUnreadable(f"Cannot load {MODEL}.path={path}: {cause}") from None
+        raise ModelUnreadable(f"Cannot load {teacher_key or f'{MODEL}.path'}={path}: {cause}") from None
     if model.processor is not None and model.processor.chat_template:
         model.tokenizer.chat_template = model.processor.chat_template
-    if not model.tokenizer.chat_template:
+    if not (model.tokenizer.chat_template or teacher_key):
         raise ConfigError(f"{path} has no chat template. Set {MODEL}.custom_chat_template.")
     return model

@@ -30,6 +30,7 @@ from grpo_plugins.hosts.verl.checks.numbers import type_problems
 from grpo_plugins.hosts.verl.checks.recipe_keys import unread_keys_of_packages
 from grpo_plugins.hosts.verl.checks.sizes import shape_problems, size_problems
 from grpo_plugins.hosts.verl.checks.sources import describe_sources, source_problems
+from grpo_plugins.hosts.verl.checks.teachers import teacher_model_problems, teacher_problems
 from grpo_plugins.hosts.verl.checks.typed_keys import typed_keys
 from grpo_plugins.hosts.verl.run.resuming import resume_problems
 from grpo_plugins.hosts.verl.run.seeds import apply_seed, seed_problems
@@ -78,6 +79,7 @@ class Review:
         yield from source_problems(config, self.typed)
         yield from local_problems(config)
         yield from engine_problems(config, method)
+        yield from teacher_problems(config, method, self.typed)
         yield from size_problems(config)
         yield from resume_problems(config, method)
 
@@ -129,6 +131,7 @@ class Review:
             return
         shape = self.model.hf_config.get_text_config().to_dict()
         self.problems += shape_problems(self.config, shape) + architecture(self.config, shape)
+        self.problems += teacher_model_problems(self.config, self.method, self.model, must_be_here)
 
     def call_reward(self) -> str | None:
         """Why calls failed here, if any did. On other rows, or on the cluster, the function may work."""
@@ -169,7 +172,8 @@ def checked_settings(config: DictConfig) -> Method:
 def checked_method(config: DictConfig) -> Method:
     """What can be checked without the command line, for a launch that goes round Hydra's callback."""
     method = _method(config)
-    raise_all(Conflicts(config, method, typed=()).all() + local_problems(config) + [*source_problems(config, ())])
+    problems = Conflicts(config, method, typed=()).all() + local_problems(config)
+    raise_all([*problems, *source_problems(config, ()), *teacher_problems(config, method, ())])
     return method
 
 

@@ -21,7 +21,7 @@ from verl import DataProto
 from grpo_plugins.core.method import Method
 from grpo_plugins.errors import ConfigError, DataError, raise_all, suggest
 from grpo_plugins.hosts.common.rules import column_problems
-from grpo_plugins.hosts.verl.checks.data import scored_from_data
+from grpo_plugins.hosts.verl.checks.data import calls_reward
 from grpo_plugins.hosts.verl.checks.data_files import DataFile
 from grpo_plugins.hosts.verl.sources.dataset import with_source
 from grpo_plugins.hosts.verl.sources.rewards import Rewards
@@ -89,7 +89,7 @@ def _calls(config: DictConfig, training: Sequence[DataFile], validation: Sequenc
     """The first row of each data source in each file."""
     calls: list[Call] = []
     for file in [*training, *validation]:
-        if len(calls) < MOST_SOURCES and scored_from_data(config, file):
+        if len(calls) < MOST_SOURCES and calls_reward(config, file):
             rows = file.first_of_each("data_source", MOST_SOURCES - len(calls))
             calls += [
                 Call(file, number, with_source(row, file.source), file in training) for number, row in rows.items()

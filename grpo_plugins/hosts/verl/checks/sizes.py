@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 
 from grpo_plugins.core.method import Method
 from grpo_plugins.hosts.verl.checks.advice import skippable
-from grpo_plugins.hosts.verl.settings import ACTOR, EXPERT_COUNTS, FSDP, ROLLOUT, get, sequence_ranks, uses_lora
+from grpo_plugins.hosts.verl.settings import ACTOR, EXPERT_COUNTS, FSDP, ROLLOUT, get, sequence_ranks, uses_ref_settings
 
 MEGATRON = f"{ACTOR}.megatron"
 TENSOR, PIPELINE, VIRTUAL, CONTEXT, EXPERT, EXPERT_TENSOR = (
@@ -81,7 +81,7 @@ def rollout_ranks(config: DictConfig) -> Iterator[str]:
 
 
 def _roles(config: DictConfig) -> list[str]:
-    return ["actor", "ref"] if get(config, f"{ACTOR}.use_kl_loss") and not uses_lora(config) else ["actor"]
+    return ["actor", "ref"] if uses_ref_settings(config) else ["actor"]
 
 
 @skippable

@@ -3,7 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from omegaconf import DictConfig
@@ -12,6 +12,10 @@ from torch.nn.functional import pad
 from verl.utils.seqlen_balancing import calculate_workload, get_seqlen_balanced_partitions
 
 from grpo_plugins.hosts.verl.settings import ACTOR, get
+
+
+def data_parallel_size(workers: Any, mesh: str) -> int:
+    return max(info.dp_rank for info in workers._query_dispatch_info(mesh)) + 1
 
 
 @dataclass(frozen=True)

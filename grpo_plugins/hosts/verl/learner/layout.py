@@ -19,6 +19,7 @@ from grpo_plugins.hosts.verl.stored_rows import StoredRows
 LEAN_FIELDS = ["input_ids", "response_mask", "loss_mask"]
 MODEL_FIELDS = [*LEAN_FIELDS, "position_ids", "prompts", "responses", "multi_modal_inputs", "routed_experts"]
 TOKEN_FIELDS = ["advantages", "old_log_probs", "ref_log_prob", "rollout_log_probs", "rollout_is_weights"]
+TOKEN_FIELDS += ["teacher_log_probs"]
 COLUMN = "grpo_column_"
 """The prefix of a field that holds a column for the loss."""
 

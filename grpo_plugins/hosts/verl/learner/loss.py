@@ -59,6 +59,7 @@ class MethodLoss:
             entropy,
             {name.removeprefix(COLUMN): values for name, values in padded.items() if name.startswith(COLUMN)},
             update.step,
+            padded.get("teacher_log_probs"),
         )
         # The engines average gradients over ranks, while the row weights already cover all of them.
         weights = data["grpo_weight"] * data["dp_size"]

@@ -57,6 +57,7 @@ class Learner:
     end_tokens: list[int]
     ranks: dict[str, int]
     """The data-parallel ranks of the `actor`, the `rollout` (old log-probs) and any separate `ref`."""
+    tokenizer: Any = None
 
     @property
     def updates(self) -> int:
@@ -74,7 +75,7 @@ class Step:
         """`separate_async` hands a step over in several batches, and only the first is still on the old policy."""
         self._learner, self._number, self.metrics = learner, number, metrics
         self._config, self._method, self._savings = learner.config, learner.method, learner.savings
-        self._stored = StoredRows(batch)
+        self._stored = StoredRows(batch, learner.tokenizer if learner.method.declares("hints") else None)
         self._bypass = bool(get(self._config, f"{CORRECTION}.bypass_mode"))
         # Rejection edits the mask from the old log-probs, so the plan must wait for them.
         self._rejects = bool(get(self._config, f"{CORRECTION}.rollout_rs")) and not self._bypass
@@ -113,6 +114,10 @@ class Step:
             # Under LoRA the reference is the actor with its adapter turned off.
             with self._pass("ref" if "ref" in self._learner.ranks else "rollout", [rows]) as (part, _):
                 stage(part, self.metrics)
+
+    def score_teacher(self, teacher: Any) -> None:
+        if len(rows := self.plan.rows()):
+            self.metrics |= teacher.score(self._stored, rows, self.plan.estimate.hints, self._share_prompts)
 
     def store_advantages(self) -> None:
         stored, plan, estimate = self._stored, self.plan, self.plan.estimate

@@ -16,6 +16,7 @@ from grpo_plugins.errors import GrpoError
 from grpo_plugins.hosts.verl.learner import megatron
 from grpo_plugins.hosts.verl.learner.layout import restore_position_layout
 from grpo_plugins.hosts.verl.learner.lean.engine import register_lean_engine
+from grpo_plugins.hosts.verl.learner.teacher_worker import HoldsTeacher
 from grpo_plugins.hosts.verl.settings import FSDP
 
 
@@ -96,11 +97,11 @@ class PlannedWorker(TrainingWorker):
         return super().train_batch(data)
 
 
-class PlannedActorWorker(ActorRolloutRefWorker):
+class PlannedActorWorker(HoldsTeacher, ActorRolloutRefWorker):
     actor_worker_cls = ref_worker_cls = PlannedWorker
 
 
-class PlannedDetachedWorker(DetachActorWorker):
+class PlannedDetachedWorker(HoldsTeacher, DetachActorWorker):
     """The worker of `separate_async`, which keeps a copy of the old policy's weights through a step's updates."""
 
     actor_worker_cls = ref_worker_cls = PlannedWorker

@@ -17,6 +17,8 @@ from grpo_plugins.hosts.verl.rollout.anchor import Anchor
 from grpo_plugins.hosts.verl.rollout.buffer import TIED_AT
 from grpo_plugins.hosts.verl.rollout.requests import REQUESTER, Requester
 from grpo_plugins.hosts.verl.rollout.storing import NewRow, new_row, store
+from grpo_plugins.hosts.verl.rollout.teacher_servers import served_log_probs
+from grpo_plugins.hosts.verl.sources.rewards import has_reward
 
 if TYPE_CHECKING:
     from grpo_plugins.hosts.verl.rollout.worker import SamplingWorker
@@ -125,7 +127,7 @@ class Group:
 
         if any(part.traits.columns for part in self._method.loss_parts):
             outputs[-1].extra_fields["response_ids"] = outputs[-1].response_ids  # for the reward's extra_info
-        reward = await worker.scorer.score(outputs, row)
+        reward = await self._reward(outputs, row)
         if reward is None:
             self._report.failures[UNSCORED] += 1
             return []
@@ -135,8 +137,21 @@ class Group:
         row["grpo_wording"] = torch.tensor(draw.wording)
         sample.reported = outputs[-1].extra_fields.setdefault("reward_extra_info", {})
         rows = [new_row(worker, output, number, row) for number, output in enumerate(outputs)]
+        if worker.distillation_enabled and not self._validating:
+            for new, log_probs in zip(rows, await served_log_probs(worker, outputs, row), strict=True):
+                new.fields["teacher_log_probs"] = log_probs
         sample.reward, sample.length = reward, sum(sum(output.response_mask) for output in outputs)
         return rows
+
+    async def _reward(self, outputs: list[Any], row: dict[str, Any]) -> float | None:
+        """A method that needs no reward still logs one where there is one, and trains on the rows that have none."""
+        scorer, optional = self._worker.scorer, not self._method.needs_reward
+        if not optional or outputs[-1].reward_score is not None or has_reward(self._worker.config, row):
+            reward = await scorer.score(outputs, row)
+            if reward is not None or not optional or self._validating:
+                return reward
+        outputs[-1].reward_score = 0.0
+        return await scorer.score(outputs, row)
 
     def _seeded(self) -> bool:
         """Whether requests carry a seed. Plain runs go without, as they do in verl."""

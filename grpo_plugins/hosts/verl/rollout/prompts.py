@@ -12,17 +12,22 @@ from grpo_plugins.api.draws import Messages
 from grpo_plugins.hosts.common.prompt_history import content_key
 
 
-def prompt_length(config: DictConfig, tokenizer: Any, tools: Sequence[Any] = ()) -> Callable[[Messages], int]:
+def prompt_tokens(config: DictConfig, tokenizer: Any, tools: Sequence[Any] = ()) -> Callable[[Messages], list[int]]:
     schemas = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in tools] or None
     extra = dict(config.data.get("apply_chat_template_kwargs") or {})
 
-    def length(messages: Messages) -> int:
+    def tokens(messages: Messages) -> list[int]:
         ids = apply_chat_template(
             tokenizer, messages, tokenize=True, add_generation_prompt=True, tools=schemas, **extra
         )
-        return len(normalize_token_ids(ids))
+        return normalize_token_ids(ids)
 
-    return length
+    return tokens
+
+
+def prompt_length(config: DictConfig, tokenizer: Any, tools: Sequence[Any] = ()) -> Callable[[Messages], int]:
+    tokens = prompt_tokens(config, tokenizer, tools)
+    return lambda messages: len(tokens(messages))
 
 
 def prompt_fits(config: DictConfig, tokenizer: Any, tools: Sequence[Any] = ()) -> Callable[[Messages], bool]:

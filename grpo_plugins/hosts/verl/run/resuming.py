@@ -13,7 +13,7 @@ from grpo_plugins.core.method import Method
 from grpo_plugins.core.rehearsal import rehearse
 from grpo_plugins.dotted import flatten
 from grpo_plugins.hosts.verl.run.state import latest_checkpoint, read_record, resumed_checkpoint, step_of
-from grpo_plugins.hosts.verl.settings import ACTOR, CORRECTION, FSDP, MODEL, ROLLOUT, get
+from grpo_plugins.hosts.verl.settings import ACTOR, CORRECTION, FSDP, MODEL, ROLLOUT, get, served_teachers
 from grpo_plugins.provenance import (
     FILES,
     LENGTH,
@@ -51,6 +51,7 @@ def identity(config: DictConfig, method: Method) -> dict[str, Any]:
     facts = method.config.model_dump(exclude={"options", "skip_dead_work"})
     for part in method.parts.all():
         facts |= {f"options.{part.name}.{name}": value for name, value in part.options.items()}
+    facts |= {f"teacher.{name}": value for name, value in facts.pop("teacher").items()}
     facts = {f"grpo.{key}": value for key, value in facts.items()} | {f"{MODEL}.path": get(config, f"{MODEL}.path")}
     return json.loads(json.dumps(facts | rehearse(method).passed_on, default=str))
 
@@ -81,6 +82,9 @@ def origins(config: DictConfig, method: Method) -> dict[str, Any]:
 def _settings(config: DictConfig) -> dict[str, Any]:
     optimizer = flatten(OmegaConf.to_container(get(config, OPTIMIZER), resolve=True), OPTIMIZER)
     settings = {key: value for key, value in optimizer.items() if key not in FREE}
+    served = served_teachers(config)
+    routes = [[get(config, key.replace("model_path", "key")), path] for key, path in served.items()]
+    settings["distillation.teacher_models"] = [*routes, config.distillation.teacher_key] if served else None
     return settings | {key: get(config, key) for key in (*DATA_ORDER, *OBJECTIVE)}
 
 

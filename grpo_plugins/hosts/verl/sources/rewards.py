@@ -1,11 +1,13 @@
 """Sends each row to the reward of its source. Each source has a reward manager of its own, which verl loads."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from omegaconf import DictConfig, open_dict
 from verl.trainer.ppo.reward import load_reward_manager
+from verl.utils.reward_score import resolve_reward_preset
 
 from grpo_plugins.core.sources import Source, sources_of
 from grpo_plugins.errors import DataError
@@ -30,6 +32,16 @@ def _function(name: str, source: Source) -> dict[str, Any]:
     options = {option: f"${{sources.{name}.options.{option}}}" for option in source.options}
     path, function = source.function or (OUR_REWARDS, source.reward)
     return {"path": path, "name": function, "reward_kwargs": options}
+
+
+def has_reward(config: DictConfig, row: Mapping[str, Any]) -> bool:
+    """Whether the run has anything that could score a response to this data row."""
+    reward, source = config.reward, str(row.get("data_source"))
+    if reward.reward_model.enable or reward.reward_manager.source != "register":
+        return True
+    named = reward.custom_reward_function.path or (config.sources or {}).get(source, {}).get("reward")
+    known = named or resolve_reward_preset(str(row.get(FILES_OWN_SOURCE) or source), preset=reward.preset)
+    return bool(known) and row.get("reward_model") is not None
 
 
 class Rewards:
