@@ -221,6 +221,9 @@ def _teacher_problems(config: MethodConfig, parts: Parts) -> list[str]:
             "rlsd, or remove it."
             for name in given + parts.declaring("hints")
         ]
+    for loss in (parts.loss, parts.kl):
+        if config.kl_row_share < 1 and loss and loss.traits.teacher and not loss.traits.zero_at_zero_advantage:
+            problems.append(f"grpo.kl_row_share would leave out rows that {loss.name} learns from. Set it to 1.")
     if parts.loss and parts.loss.traits.ignores_advantages:
         unused = [part.name for part in parts.shapers if part.traits.penalizes_overlong]
         unused += [config.estimator] * (config.estimator != MethodConfig().estimator)

@@ -64,6 +64,7 @@ def test_only_rlsd_skips_ties_and_each_needs_its_teacher(recipe):
     ("block", "message"),
     [
         ({"teacher": {"model": "big"}}, "grpo.teacher.model has no effect"),
+        ({"loss": "distill", "kl": "k3", "kl_row_share": 0.5}, "rows that distill learns from"),
         ({"shapers": ["show_solution"]}, "show_solution has no effect"),
         ({"loss": "distill", "estimator": "dr_grpo", "options": {"distill": {"with_reward": False}}}, "dr_grpo has no"),
     ],

@@ -62,7 +62,7 @@ def test_any_other_is_refused(line, message):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("teachers")
     models = {"student": random_model(), "larger": larger_model(), "fewer": random_model(vocab_size=40)}
-    for name, model in (models | {"other": random_model()}).items():
+    for name, model in (models | {"other": random_model(), "short": random_model(max_position_embeddings=99)}).items():
         save_setup(folder / name, model)
     word_tokenizer(folder)
     AutoTokenizer.from_pretrained(folder / "words").save_pretrained(folder / "other/model")
@@ -80,6 +80,7 @@ def read_inputs(folder, flags):
     [
         ("other", "another vocabulary: the id of '<unknown>'"),
         ("fewer", "vocabulary of 40"),
+        ("short", "context of 99"),
         ("gone", "load grpo.teacher"),
     ],
 )

@@ -16,7 +16,7 @@ from grpo_plugins.hosts.verl.checks.packages import missing_module, needed_modul
 from grpo_plugins.hosts.verl.drop_ins import chosen_drop_ins
 from grpo_plugins.hosts.verl.reward_plugins import rewards_of_run
 from grpo_plugins.hosts.verl.run.folder import HOST_PACKAGES, owners_of
-from grpo_plugins.hosts.verl.settings import ACTOR, MODEL, ROLLOUT, get, method_of
+from grpo_plugins.hosts.verl.settings import ACTOR, MODEL, ROLLOUT, get, method_of, served_teachers
 
 ENGINE_PACKAGES = {"vllm": "vllm", "sglang": "sglang", "megatron": "megatron-core"}
 KERNEL_PACKAGES = ["flash-attn", "megatron-bridge", "transformer-engine"]
@@ -186,7 +186,8 @@ def _differences(package: str, nodes: dict[str, dict], expected: str, where: str
 def _local_paths(config: DictConfig) -> dict[str, str]:
     """The run's files that exist here, with the key that names each."""
     paths: dict[str, str] = {}
-    for key in (f"{MODEL}.path", "data.train_files", "data.val_files", "reward.custom_reward_function.path"):
+    models = (f"{MODEL}.path", "grpo.teacher.model", *served_teachers(config))
+    for key in (*models, "data.train_files", "data.val_files", "reward.custom_reward_function.path"):
         named = get(config, key) or []
         paths |= dict.fromkeys([named] if isinstance(named, str) else map(str, named), key)
     return {path: key for path, key in paths.items() if os.path.exists(os.path.expanduser(path))}

@@ -21,7 +21,7 @@ from verl import DataProto
 from grpo_plugins.core.method import Method
 from grpo_plugins.errors import ConfigError, DataError, raise_all, suggest
 from grpo_plugins.hosts.common.rules import column_problems
-from grpo_plugins.hosts.verl.checks.data import calls_reward
+from grpo_plugins.hosts.verl.checks.data import calls_reward, scored_from_data
 from grpo_plugins.hosts.verl.checks.data_files import DataFile
 from grpo_plugins.hosts.verl.sources.dataset import with_source
 from grpo_plugins.hosts.verl.sources.rewards import Rewards
@@ -66,6 +66,8 @@ def check_reward(
     Raise for what cannot work anywhere.
     """
     calls = _calls(config, files, validation_files)
+    if not calls and any(scored_from_data(config, file) for file in files) and not method.needs_reward:
+        return "none, and the method needs none", None
     if not calls:
         return "not called, since it depends on the agent loop, a reward model or a custom manager", None
     lines, failures, problems = [], [], []

@@ -95,8 +95,21 @@ def teacher_model_problems(config: DictConfig, method: Method, student: Any, mus
             print(f"grpo-plugins: the teacher was not checked. {error}")
             continue
         yield from mismatches(name, student, teacher)
+        yield from _context_problems(config, name, student, teacher)
         if colocated:
             yield from input_mismatches(name, student, teacher)
             shape = teacher.hf_config.get_text_config().to_dict()
             problems = model_split(as_model, shape) + architecture(as_model, shape)
             yield from (f"{name}: {problem}" for problem in problems if ROLLOUT_TENSOR not in problem)
+
+
+def _context_problems(config: DictConfig, name: str, student: Any, teacher: Any) -> Iterator[str]:
+    ours, theirs = (
+        getattr(each.hf_config.get_text_config(), "max_position_embeddings", None) for each in (student, teacher)
+    )
+    longest = get(config, f"{ROLLOUT}.prompt_length") + get(config, f"{ROLLOUT}.response_length")
+    if theirs and theirs < min(longest, ours or longest):
+        yield (
+            f"{name} has a context of {theirs} tokens, and a row may have {longest}. "
+            "Lower data.max_prompt_length or data.max_response_length."
+        )
