@@ -195,7 +195,7 @@ def walks(rows):
     for row in rows:
         numbers = range(1 + (row.group + row.draw) % 3)
         said = [[2 + number, *row.response[: 1 + (row.draw + number) % 3]] for number in numbers]
-        rewards = [0.25 * (row.draw % 2) for _ in numbers[1:]] + [row.reward]
+        rewards = [0.25 * (row.draw % 2) * (row.group != 1) for _ in numbers[1:]] + [row.reward]
         extra = {"turn_reward": rewards, "turn_state": [f"room {number * row.draw % 2}" for number in numbers]}
         episode = replace(row, reward=sum(rewards), extra=extra, mask=None, rollout_log_probs=None)
         response, mask = [], []
