@@ -113,7 +113,7 @@ class Groups(Record):
 
     @property
     def lengths(self) -> Tensor:
-        """How many tokens the model sampled for each response. A tool's do not count."""
+        """How many tokens the model sampled for each response, over all its turns. A tool's do not count."""
         return self._given("lengths")[self._rows]
 
     @property

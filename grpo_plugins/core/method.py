@@ -192,6 +192,9 @@ class Method:
         scored = ~rewards.isnan() if lengths is None else ~rewards.isnan() & (lengths > 0)
         refuse_rows(rewards.isinf() & scored, rewards, "reward")
         groups = as_codes("group_ids", group_ids, rows)
+        episodes = _episodes(episode_ids, groups, rows)
+        if lengths is not None and episodes is not None:
+            lengths = torch.zeros_like(lengths).index_add_(0, episodes, lengths)[episodes]
         batch = Batch(
             rewards,
             scored,
@@ -201,7 +204,7 @@ class Method:
             self.response_budget,
             step,
             {} if turns is None else turns,
-            _episodes(episode_ids, groups, rows),
+            episodes,
         )
         if episode_ids is not None and scored.any() and self.turn_readers:
             batch.rewards = batch.turns.with_totals(scored)

@@ -155,3 +155,10 @@ def test_what_cannot_take_an_advantage_for_each_turn_is_refused_before_a_run():
         rehearse(method("gigpo", advantage_shapers=["whiten"]))
     assert "gigpo reads an episode's turns" in next(verl_only_problems(method("gigpo"), "TRL"))
     assert method("zscore", shapers=["overlong"]).turn_readers == []
+
+
+def test_an_episode_cannot_hide_its_length_in_earlier_outputs():
+    method = Method.from_config({"shapers": ["group_length"], "estimator": "dr_grpo"})
+    split = method.advantages([1, 1, 1, 1], [0] * 4, lengths=[90, 2, 5, 5], episode_ids="aabb")
+    assert split[1::2].tolist() == method.advantages([1, 1], [0, 0], lengths=[92, 10]).tolist()
+    assert split[1] < 0
