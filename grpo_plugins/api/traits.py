@@ -40,9 +40,9 @@ class EstimatorTraits(GroupTraits):
 @dataclass(frozen=True)
 class ShaperTraits(GroupTraits):
     penalizes_overlong: bool = False
-    """It lowers the reward near the length limit, so a host's own such penalty would add to it."""
+    """The shaper lowers the reward near the length limit, so a host's own such penalty would add to it."""
     masks_truncated: bool = False
-    """It mutes the responses that were cut off."""
+    """The shaper mutes the responses that were cut off."""
     hints: bool = False
     """It calls `groups.hint`. Unless the run names another teacher, the model itself is then the teacher."""
 
@@ -52,11 +52,11 @@ class TokenTraits(Traits):
     """What losses and corrections share."""
 
     reference: bool = False
-    """It reads the reference model's log-probs."""
+    """The plugin reads the reference model's log-probs."""
     teacher: bool = False
     """It reads the teacher's log-probs."""
     entropy: bool = False
-    """It reads the entropy."""
+    """The plugin reads the entropy."""
     rollout_log_probs: bool = False
     """The plugin cannot do without the sampler's log-probs. Every correction is taken to need them."""
     reweights: bool = False
@@ -74,13 +74,13 @@ class LossTraits(TokenTraits):
     implements: str | None = None
     """The usual name of the loss's formula, such as `gspo`. A host's setting may select it by that name."""
     zero_at_zero_advantage: bool = False
-    """It is 0, with gradient 0, on a row with advantage 0, and its rows do not affect each other."""
+    """The loss is 0, with gradient 0, on a row with advantage 0, and its rows do not affect each other."""
     signal_columns: tuple[str, ...] | None = None
     """The columns that must also be 0 before a row with advantage 0 is skipped. None is every declared column."""
     ignores_advantages: bool = False
     """It never reads them. As `grpo.loss`, it needs no reward, and its groups may be of one."""
     ignores_old_policy: bool = False
-    """It is a KL term that reads neither the old log-probs nor the ratio."""
+    """The loss is a KL term that reads neither the old log-probs nor the ratio."""
     stops_gradient: bool = False
     """The loss stops part of its gradient on purpose, so the gradient is not the slope of its value."""
     needs_off_policy: bool = False

@@ -31,7 +31,10 @@ def temperature_problems(setting: str, temperature: float) -> Iterator[str]:
 
 
 def group_problems(method: Method, setting: str, responses: int) -> Iterator[str]:
-    """`responses` is the size of a whole group, after the samplers have multiplied it."""
+    """Refuse groups too small for the estimator.
+
+    `responses` is the size of a whole group, after the samplers have multiplied it.
+    """
     estimator, allocator = method.parts.estimator, method.allocator
     if estimator is None or not method.needs_reward:
         return
@@ -64,7 +67,10 @@ def row_share_problems(method: Method, hosts_own_term: bool) -> Iterator[str]:
 
 
 def column_problems(method: Method, in_data: Collection[str], from_reward: Collection[str] | None) -> Iterator[str]:
-    """`from_reward` holds what the reward function reports, or is None while that is unknown."""
+    """Refuse a declared column that nothing supplies.
+
+    `from_reward` holds what the reward function reports, or is None while that is unknown.
+    """
     puts = rehearse(method).puts
     by_host = ["acc", "ground_truth", "response_text"] if method.declares("hints") else ["acc"]
     for part in method.parts.all():

@@ -30,7 +30,7 @@ from grpo_plugins.hosts.verl.sources.dataset import with_source
 from grpo_plugins.hosts.verl.sources.rewards import config_of_source, has_reward
 
 SAMPLE_ROWS = 250_000
-"""The most that a quick review reads of one split."""
+"""The most rows that a quick review reads of one split."""
 SAMPLE_CHARACTERS = 30_000_000
 """The most training text in which a quick review looks for validation problems: about three seconds' work."""
 

@@ -13,7 +13,7 @@ from grpo_plugins.hosts.verl.settings import MODEL, get
 
 
 class ModelUnreadable(GrpoError):
-    """It may still be readable on the cluster's nodes."""
+    """The model cannot be read here, though it may be on the cluster's nodes."""
 
 
 def load_model_files(config: DictConfig, teacher_key: str | None = None) -> Any:

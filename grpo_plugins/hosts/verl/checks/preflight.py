@@ -134,7 +134,7 @@ class Review:
         self.problems += teacher_model_problems(self.config, self.method, self.model, must_be_here)
 
     def call_reward(self) -> str | None:
-        """Why calls failed here, if any did. On other rows, or on the cluster, the function may work."""
+        """Call the reward, and return why any call failed. On other rows, or on the cluster, the function may work."""
         if not self.training_files:
             return None
         seconds = self.config.reward_timeout if "reward_timeout" in self.typed else reward.SECONDS

@@ -72,7 +72,10 @@ class Step:
     """
 
     def __init__(self, learner: Learner, batch: KVBatchMeta, number: int, metrics: dict, first_batch: bool) -> None:
-        """`separate_async` hands a step over in several batches, and only the first is still on the old policy."""
+        """Start on a batch.
+
+        `separate_async` hands a step over in several batches, and only the first is still on the old policy.
+        """
         self._learner, self._number, self.metrics = learner, number, metrics
         self._config, self._method, self._savings = learner.config, learner.method, learner.savings
         self._stored = StoredRows(batch, learner.tokenizer if learner.method.declares("hints") else None)

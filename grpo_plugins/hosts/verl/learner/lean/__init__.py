@@ -6,9 +6,9 @@ PLAIN_TYPES = (
 )
 """Architectures that read text alone, and in which tokens meet only in attention."""
 HEAD_ONLY_TYPES = ("qwen3_5", "qwen3_vl")
-"""They have images or recurrent layers, so verl prepares their inputs, and no prompt is shared."""
+"""Architectures with images or recurrent layers. verl prepares their inputs, and no prompt is shared."""
 MODEL_TYPES = (*PLAIN_TYPES, *HEAD_ONLY_TYPES)
-"""Their logits are a product with the LM head, which `final_logit_softcapping` may then bound."""
+"""Architectures whose logits are a product with the LM head, which `final_logit_softcapping` may then bound."""
 MEGATRON_TYPES = tuple(name for name in PLAIN_TYPES if not name.startswith("gemma"))
 """Those for which Megatron-Bridge builds megatron-core's plain output layer."""
 
