@@ -14,6 +14,7 @@ from grpo_plugins.cli.plan import plan
 from grpo_plugins.cli.prepare import prepare
 from grpo_plugins.cli.rephrase import rephrase
 from grpo_plugins.cli.report import report
+from grpo_plugins.cli.show import show
 from grpo_plugins.cli.sweep import sweep
 from grpo_plugins.cli.train import train
 from grpo_plugins.errors import GrpoError, RunFailed
@@ -33,6 +34,7 @@ app.command("list")(list_plugins)
 app.command()(prepare)
 app.command()(rephrase)
 app.command()(plan)
+app.command()(show)
 app.command()(report)
 app.command()(new)
 app.add_typer(openrlhf, name="openrlhf")

@@ -1,10 +1,10 @@
 """The progress line and the closing summary, read from a run's metrics file."""
 
-import contextlib
 import math
+import shlex
+import shutil
 import sys
 from collections import Counter
-from collections.abc import Iterator
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
@@ -15,10 +15,12 @@ import pyarrow.parquet
 from omegaconf import DictConfig
 
 from grpo_plugins.core.exports import exported_model
-from grpo_plugins.core.metrics_log import read_records
-from grpo_plugins.errors import DataError
+from grpo_plugins.core.metrics_log import HELD_OUT, readable_records
+from grpo_plugins.hosts.verl.run.best import read_best, validation_score
 from grpo_plugins.hosts.verl.run.state import latest_checkpoint
-from grpo_plugins.report.runs import FAILED, FAILED_IN_SOURCE, FAILED_IN_VALIDATION, HELD_OUT
+from grpo_plugins.inspection.samples import stored_steps
+from grpo_plugins.inspection.signs import Watch, watched
+from grpo_plugins.report.runs import FAILED, FAILED_IN_SOURCE, FAILED_IN_VALIDATION
 
 COLUMNS = {"reward": "grpo/reward", "tied": "grpo/tied_share", "entropy": "grpo/sampled_entropy"}
 
@@ -31,6 +33,7 @@ class Progress:
         self._records: list[tuple[int, dict[str, Any]]] = []
         self._inode, self._size = self._stat()
         self._seen = sum(1 for _ in readable_records(path))
+        self._watch = watched(readable_records(path))
         self._redraw = sys.stdout.isatty()
 
     def __enter__(self) -> "Progress":
@@ -49,11 +52,13 @@ class Progress:
         if (inode, size) == (self._inode, self._size):
             return
         if inode != self._inode:  # a resumed run replaced the file, keeping some earlier steps
-            self._seen = 0
+            self._seen, self._watch = 0, Watch()
         self._inode, self._size = inode, size
         for step, data in islice(readable_records(self._path), self._seen, None):
             self._seen += 1
             self._records.append((step, data))
+            for sign in self._watch.see(step, data):
+                self._print(str(sign), keep=True)
             if "grpo/last_step" in data:
                 self._print(self._step_line(step, data), keep=False)
             if scores := _held_out(data):
@@ -67,6 +72,8 @@ class Progress:
 
     def _print(self, line: str, keep: bool) -> None:
         if self._redraw:
+            if not keep:  # a line that wraps cannot be redrawn
+                line = line[: shutil.get_terminal_size().columns - 1]
             print(f"\r\x1b[K{line}", end="\n" if keep else "", flush=True)
         else:
             print(line, flush=True)
@@ -82,6 +89,8 @@ class Progress:
             values.append(f"reverse KL {reverse_kl:.3f}")
         if failed := _failed(data):
             values.append(f"FAILED {failed} of {int(data['grpo/rollouts'])} samples")
+        if holding := dict.fromkeys(sign.name for sign in self._watch.signs if sign.holds):
+            values.append(f"WARNING: {'; '.join(holding)}")
         left = timedelta(seconds=round(seconds * (last - step)))
         return "  ".join([f"step {step}/{last}", *values, f"{left} left"])
 
@@ -101,21 +110,29 @@ class Progress:
         if steps:
             saved = fmean(data["grpo/tokens_saved_share"] for data in steps.values())
             lines.append(f"  learner tokens skipped: {saved:.0%}")
-        lines += _failure_lines([data for _, data in readable_records(self._path)], self._path.with_name("verl.log"))
+        records = list(readable_records(self._path))
+        lines += _failure_lines([data for _, data in records], self._path.with_name("verl.log"))
+        lines += [f"  {sign}" for sign in self._watch.signs]
         lines.append(f"  metrics: {self._path}")
+        if stored_steps(self._path.parent):
+            lines.append(f"  samples: grpo-plugins show {shlex.quote(str(self._path.parent))}")
         if latest := latest_checkpoint(config):
             model = exported_model(latest)
             lines.append(f"  model: {model}" if model else f"  checkpoint: {latest / 'actor'}")
+            lines += _best_lines(latest, records)
         return "\n".join(lines)
 
 
-def readable_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield the records that can be read.
-
-    A log that is missing, or that a full disk has spoiled, is no reason to stop a run.
-    """
-    with contextlib.suppress(DataError):
-        yield from read_records(path)
+def _best_lines(latest: Path, records: list[tuple[int, dict[str, Any]]]) -> list[str]:
+    if not (best := read_best(latest.parent)):
+        return []
+    folder = latest.with_name(f"global_step_{best.step}")
+    where = "the last" if folder == latest else exported_model(folder) or folder
+    lines = [f"  best checkpoint (step {best.step}, held-out {best.score:.3f}): {where}"]
+    start = next((validation_score(data) for step, data in records if step == 0), None)
+    if start is not None and start > best.score:
+        lines.append(f"  the model that the run began with scored higher: {start:.3f}")
+    return lines
 
 
 def _failed(data: dict[str, Any]) -> int:

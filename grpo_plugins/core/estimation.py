@@ -43,6 +43,8 @@ class Estimate:
     """`[rows, most turns]`, if the estimator gave each turn its own advantage."""
     hints: list[str] = field(default_factory=list)
     """What the teacher is shown beside each row's prompt. The list is empty if no plugin gives hints."""
+    set_aside_by: dict[int, str] = field(default_factory=dict)
+    """For each muted or dropped row, the plugin that did it."""
 
     @property
     def advantages(self) -> Tensor:
@@ -78,7 +80,7 @@ def estimate(
         batch.scored = scored & (stand_in == torch.arange(len(groups)))
 
     sampled = blocks = blocks_by_size(groups, batch.scored.nonzero().flatten())
-    values, kept_state = batch.rewards, {}
+    values, kept_state, set_aside_by = batch.rewards, {}, dict[int, str]()
     by_turn: list[tuple[Tensor, Tensor]] = []
     for number, stage in enumerate([*stages, *advantage_stages]):
         if by_turn:
@@ -98,6 +100,8 @@ def estimate(
             result[rows] = returned
             kept_state[stage.name] = storable(stage.name, given.state)
         values = result
+        set_aside = (batch.muted | batch.dropped)[stand_in].nonzero().flatten().tolist()
+        set_aside_by = dict.fromkeys(set_aside, stage.name) | set_aside_by
         if (batch.scored & batch.dropped).any():
             batch.scored = batch.scored & ~batch.dropped
             blocks = blocks_by_size(groups, batch.scored.nonzero().flatten())
@@ -123,7 +127,18 @@ def estimate(
     kept, muted = scored & ~dropped, batch.muted[stand_in]
     hints = [batch.hints.get(row, "") for row in stand_in.tolist()] if batch.hints else []
     return Estimate(
-        row_values, kept, muted, groups, metrics, scored, columns, kept_state, batch.turns, turn_values, hints
+        row_values,
+        kept,
+        muted,
+        groups,
+        metrics,
+        scored,
+        columns,
+        kept_state,
+        batch.turns,
+        turn_values,
+        hints,
+        set_aside_by,
     )
 
 

@@ -1,6 +1,8 @@
 """Reads `metrics.jsonl`, which is in verl's file-logger format: one {"step": ..., "data": {...}} on each line."""
 
 import codecs
+import contextlib
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,6 +13,8 @@ from pydantic_core import from_json
 from grpo_plugins.errors import DataError
 
 MAX_LINE_BYTES = 2**24
+HELD_OUT = re.compile(r"val-core/(.*)/(acc|reward)/mean@\d+$", re.DOTALL)
+"""verl's name for a validation score, with the data source and the measure."""
 
 
 def read_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -38,3 +42,12 @@ def read_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                         )
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def readable_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield the records that can be read.
+
+    A log that is missing, or that a full disk has spoiled, is no reason to stop a run.
+    """
+    with contextlib.suppress(DataError):
+        yield from read_records(path)

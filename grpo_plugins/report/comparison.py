@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grpo_plugins.errors import DataError, suggest
+from grpo_plugins.inspection import signs
 from grpo_plugins.report.alike import separate_evaluations, validation_notes
 from grpo_plugins.report.arms import Arm, pool_runs, short_paths
 from grpo_plugins.report.evaluations import EVAL_NAME, read_evaluation
@@ -31,13 +32,14 @@ class Comparison:
 
     def describe(self) -> list[str]:
         counts = [f"{arm.label}: {len(arm.runs)} {'run' if len(arm.runs) == 1 else 'runs'}" for arm in self.arms]
-        return [*counts, *self.notes]
+        warnings = [f"{self.paths[run]}: {sign}" for run in self.runs for sign in run.signs]
+        return [*counts, *self.notes, *warnings]
 
 
 def compare(arguments: Sequence[str], baseline: str | None = None, metrics: Sequence[str] = ()) -> Comparison:
     """Each argument is PATH or NAME=PATH."""
     inputs = find_inputs(arguments)
-    wanted = "|".join([METRICS, *(f"{re.escape(name)}$" for name in metrics)])
+    wanted = "|".join([METRICS, signs.METRICS, *(f"{re.escape(name)}$" for name in metrics)])
     names = {load_run(path, wanted): name for path, name in inputs.items() if path.name != EVAL_NAME}
     notes = _add_evaluations(names, {path: name for path, name in inputs.items() if path.name == EVAL_NAME}, wanted)
     paths = short_paths(names)

@@ -14,6 +14,7 @@ from grpo_plugins.report.columns import paper_columns
 from grpo_plugins.report.comparison import Comparison
 from grpo_plugins.report.export import as_csv
 from grpo_plugins.report.paper import paper_table, with_base_models
+from grpo_plugins.report.samples import shown_steps
 from grpo_plugins.report.sections import Sections
 
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
@@ -36,6 +37,7 @@ def write_page(comparison: Comparison, out: Path) -> str:
         evaluation=tables.compared(comparison, summary.evaluation_columns(comparison)),
         training=tables.compared(comparison, summary.training_columns(comparison)),
         sections=list(Sections(comparison)),
+        samples=shown_steps(comparison),
         time_split=tables.time_split(comparison.arms),
         differences=tables.differences(comparison.arms),
         cells=curves.CELLS,

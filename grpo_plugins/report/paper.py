@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from grpo_plugins.core.metrics_log import HELD_OUT
 from grpo_plugins.report.alike import VALIDATION, alike_runs
 from grpo_plugins.report.arms import Arm
 from grpo_plugins.report.comparison import Comparison
 from grpo_plugins.report.evaluations import MEAN_REWARD
 from grpo_plugins.report.intervals import CONFIDENCE, seed_interval
-from grpo_plugins.report.runs import HELD_OUT, PASS_AT_K, Run
+from grpo_plugins.report.runs import PASS_AT_K, Run
 from grpo_plugins.report.series import Series
 from grpo_plugins.report.settings import as_text
 from grpo_plugins.report.summary import Column, Figure

@@ -2,18 +2,20 @@
 
 import os
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from grpo_plugins.core.metrics_log import HELD_OUT
+from grpo_plugins.inspection.signs import Sign, is_watched, watched
 from grpo_plugins.report.evaluations import Evaluation
 from grpo_plugins.report.series import Series, read_series
 from grpo_plugins.report.settings import Settings, read_settings
 
 LOG_NAME = "metrics.jsonl"
-HELD_OUT = re.compile(r"val-core/(.*)/(acc|reward)/mean@\d+$", re.DOTALL)
 PASS_AT_K = re.compile(r"grpo/val/(.*)/pass@([1-9]\d*)$", re.DOTALL)
 FAILED, FAILED_IN_VALIDATION = ("grpo/failed_rows", "grpo/unscored_rows"), "grpo/val/failed_rows"
 FAILED_IN_SOURCE = re.compile(r"grpo/source/(.+)/failed_rows$", re.DOTALL)
@@ -80,6 +82,15 @@ class Run:
             if match := PASS_AT_K.match(name):
                 found.setdefault(match[1], {})[int(match[2])] = series
         return found
+
+    @cached_property
+    def signs(self) -> list[Sign]:
+        """Those that it was going wrong, as `train` printed them."""
+        records: dict[int, dict[str, float]] = defaultdict(dict)
+        for name, series in self.series.items():
+            for step, value in zip(series.x.tolist(), series.y.tolist(), strict=True) if is_watched(name) else ():
+                records[int(step)][name] = value
+        return watched(sorted(records.items())).signs
 
     def running_total(self, *names: str) -> Series | None:
         """The sum of metrics that count, up to each step."""

@@ -19,7 +19,7 @@ from grpo_plugins.toys.assets import toy_name
 # Seeds, output paths and logging.
 INCIDENTAL = re.compile(
     r"""
-    (.*[._])?seed | run_dir | resume_other_method | global_profiler\..* | .*\.profiler\..*
+    (.*[._])?seed | run_dir | resume_other_method | store_samples | global_profiler\..* | .*\.profiler\..*
     | .*\.checkpoint\.(save_contents|async_save)
     | .*\.(trace|prometheus)\..* | .*\.disable_log_stats
     | ray_kwargs\.(timeline_json_file|ray_init\.(address|_temp_dir|runtime_env\.py_executable))

@@ -70,6 +70,8 @@ sources: null
 seed: null
 # Where to keep metrics.jsonl, the resolved config and the versions. null leaves logging to verl alone.
 run_dir: null
+# Which groups of each step to keep in run_dir, for `grpo-plugins show`: few, all or none.
+store_samples: few
 # Seconds that one call of the reward function may take before its row is given up. null is no limit.
 reward_timeout: 600
 # Whether to continue from a checkpoint that was trained by another method, on other data or with other settings.

@@ -26,3 +26,10 @@ def test_failed_samples_show_on_each_line_and_in_the_summary(tmp_path, capsys):
 def test_a_run_without_failures_says_nothing_of_them(tmp_path, capsys):
     lines, summary = followed(tmp_path, capsys, {"grpo/failed_rows": 0, "grpo/val/failed_rows": 0})
     assert "FAILED" not in lines[0] + summary
+
+
+def test_a_sign_is_told_once_and_marks_each_line_while_it_holds(tmp_path, capsys):
+    lines, summary = followed(tmp_path, capsys, *({"grpo/correction_masked_share": share} for share in (0.9, 0.8, 0)))
+    assert lines[0].startswith("WARNING at step 1: grpo.corrections gave weight 0 to 90%")
+    assert ["WARNING: tokens masked" in line for line in lines[1:]] == [True, True, False]
+    assert "WARNING at step 1 (last seen at step 2): grpo.corrections" in summary

@@ -7,7 +7,6 @@ import torch
 from support.plugins import registry_with
 
 from grpo_plugins import ConfigError, Method
-from grpo_plugins.hosts.common.metrics import OVER_RUN_TOKENS, token_means
 
 READERS = [
     {"rollout_weight_cap": 2},
@@ -46,13 +45,6 @@ def test_any_corrections_masked_share_is_logged():
     for name, share in {"icepop": 0.5, "sequence_band": 1, "off_policy_mask": 0, "agreeing_only": 0.5}.items():
         method = Method.from_config({"corrections": [name]}, registry=registry)
         assert step(method, [-1.0, -5.0])[1]["grpo/correction_masked_share"] == share
-
-
-def test_a_step_that_loses_most_of_its_tokens_says_so(caplog):
-    for masked in (5, 7):
-        token_means({f"{OVER_RUN_TOKENS}correction_masked_share": masked}, 20, 10)
-    [warning] = caplog.messages
-    assert "weight 0 to 70% of the tokens" in warning
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+
+from grpo_plugins.core.metrics_log import readable_records
+from grpo_plugins.inspection.signs import watched
 
 TESTS = Path(__file__).parents[1]
 CLI = [sys.executable, "-m", "grpo_plugins"]
@@ -70,8 +74,11 @@ class Run:
         return [p for p in self.processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
-def run(command, folder, env=None, each_second=None, timeout=600):
-    """`each_second(process, its output so far)` may act on the running command."""
+def run(command, folder, env=None, each_second=None, timeout=600, healthy=True):
+    """`each_second(process, its output so far)` may act on the running command.
+
+    No run may show a sign of going wrong, unless it is not `healthy` on purpose.
+    """
     result, deadline = Run(folder), time.monotonic() + timeout
     out, err = folder / "stdout.txt", folder / "stderr.txt"
     with out.open("w") as stdout, err.open("w") as stderr:
@@ -91,6 +98,9 @@ def run(command, folder, env=None, each_second=None, timeout=600):
                 process.terminate()
                 process.wait(30)
     result.status, result.stdout, result.stderr = process.returncode, out.read_text(), err.read_text()
+    if healthy:
+        logged = [str(sign) for log in folder.rglob("metrics.jsonl") for sign in watched(readable_records(log)).signs]
+        assert logged + re.findall(r"WARNING at step .*", result.stdout) == []
     return result
 
 

@@ -186,3 +186,11 @@ def test_a_sample_that_fails_is_counted_by_its_cause(sample):
     seen = sample(outputs=[{"num_turns": "many"}])
     [(cause, count)] = seen.report.failures.items()
     assert (cause.partition(":")[0], count, seen.report.fatal, seen.status) == ("ValidationError", 2, None, "failure")
+
+
+def test_a_failed_sample_is_reported_with_its_tokens_and_cause(sample):
+    [unscored] = sample(outputs=[{"reward_score": float("nan")}]).report.failed
+    assert (unscored.uid, unscored.whole, len(unscored.samples)) == ("u", True, 2)
+    assert (unscored.samples[0].why, unscored.samples[0].outputs[0][1]) == ("the reward was None or NaN", [5, 6, 7])
+    [crashed] = sample(outputs=[{"num_turns": "many"}]).report.failed
+    assert crashed.samples[0].why.startswith("ValidationError") and crashed.samples[0].outputs == []

@@ -1,6 +1,5 @@
 """The metrics that every host logs in the same way."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from statistics import fmean
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from grpo_plugins.api.groups import TIE_SPREAD
 from grpo_plugins.api.tokens import Tokens
-from grpo_plugins.core.method import MASKED_SHARE
 from grpo_plugins.core.pass_rates import reported_ks
 from grpo_plugins.theory import pass_at_k
 
@@ -41,18 +39,12 @@ def token_means(sums: Mapping[str, float], all_tokens: int, run_tokens: int) -> 
 
     A skipped row belongs in a mean only if its value is known to be 0. Other means are over the rows that ran.
     """
-    means = {
+    return {
         name.removeprefix(prefix): total / count
         for prefix, count in ((OVER_ALL_TOKENS, all_tokens), (OVER_RUN_TOKENS, run_tokens))
         for name, total in sums.items()
         if count and name.startswith(prefix)
     }
-    if (masked := means.get(MASKED_SHARE, 0)) > 0.5:
-        logging.getLogger(__name__).warning(
-            f"grpo.corrections gave weight 0 to {masked:.0%} of the tokens, so most of this batch taught nothing. "
-            "Widen their bounds in grpo.options, or use grpo.rollout_weight_cap in their place."
-        )
-    return means
 
 
 def gradient_by_solve_rate(rewards: Tensor, groups: Tensor, scored: Tensor, pull: Tensor) -> dict[str, float]:

@@ -1,9 +1,11 @@
 """Makes TRL's accumulation steps follow the method's plan, and computes their loss."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from grpo_plugins.hosts.common.savings import Saving, gradient_on_dead_rows
 from grpo_plugins.hosts.common.update_plan import MiniBatch, UpdatePlan
 from grpo_plugins.hosts.trl.micro_batches import MicroBatch, split_into_steps
 from grpo_plugins.hosts.trl.rollout import Rollout
+from grpo_plugins.inspection.signs import Watch
 
 TRL_NAMES = {"entropy": "entropy", "kl": "kl", "clip_q1": "clip_ratio/high_mean", "clip_q3": "clip_ratio/low_mean"}
 """TRL's names for the metrics that it also has. Both names are logged, so that dashboards go on working."""
@@ -149,6 +152,10 @@ class Learner(GRPOTrainer):
         # Gradients are averaged over processes, while the row weights already cover all of them.
         return loss * self.accelerator.num_processes
 
+    @cached_property
+    def _watch(self) -> Watch:
+        return Watch()
+
     def _log_update(self, mini_batch: MiniBatch) -> None:
         sums: Counter[str] = Counter()
         for part in gather_object([self._sums]):
@@ -158,6 +165,8 @@ class Learner(GRPOTrainer):
         if "kl_loss" in sums:
             metrics["grpo/kl_loss"].append(sums["kl_loss"])
         means = token_means(sums, mini_batch.tokens, sums["tokens"])
+        for sign in self._watch.see(self.state.global_step + 1, {f"grpo/{name}": mean for name, mean in means.items()}):
+            logging.getLogger(__name__).warning(sign)
         for name, mean in means.items():
             if name != "entropy":
                 metrics[f"grpo/{name}"].append(mean)

@@ -5,7 +5,9 @@ import json
 import re
 import shutil
 import threading
+from collections import defaultdict
 
+import numpy as np
 import pytest
 import yaml
 from support.runs import CLI, environment, installed_wheel, run, train
@@ -88,6 +90,29 @@ def test_the_run_folder(demo):
     assert "skip rows with zero advantage: on" in (demo.folder / "out" / "verl.log").read_text()
     assert AutoModelForCausalLM.from_pretrained(re.search(r"  model: (.*)", demo.stdout)[1]).config.hidden_size == 64
     assert {path.name for path in demo.folder.iterdir()} == {"out", "stdout.txt", "stderr.txt"}
+
+
+def test_each_step_stores_whole_groups_that_show_prints(demo, installed, tmp_path):
+    printed = run([*CLI, "show", demo.folder / "out", "--json"], tmp_path, installed).ok().stdout
+    groups = defaultdict(list)
+    for row in map(json.loads, printed.splitlines()):
+        groups[row["step"], row["group"]].append(row)
+    assert list(groups) == [(step, group) for step in range(1, 31) for group in range(1, 7)]
+    assert {rows[0]["kind"] for rows in groups.values()} == {"mixed", "tied"}
+    for rows in groups.values():
+        rewards, advantages = (np.array([row[name] for row in rows]) for name in ("reward", "advantage"))
+        assert len(rows) == 8 and (rows[0]["kind"] == "tied") == (rewards.std() == 0)
+        assert advantages == pytest.approx((rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-6), abs=1e-5)
+        total = sum(map(int, re.findall(r"\d+", re.sub(r"(?<=\d) (?=\d)", "", rows[0]["prompt"]))))
+        assert [row["response"].replace(" ", "") == str(total) for row in rows] == list(rewards)
+
+
+def test_the_best_checkpoint_is_kept_beside_the_last_and_no_others(demo):
+    trained = demo.accuracies()[1:]
+    best = 10 * (trained.index(max(trained)) + 1)
+    assert f"best checkpoint (step {best}, held-out {max(trained):.3f})" in demo.stdout
+    saved = {path.name for path in (demo.folder / "out/checkpoints").glob("global_step_*")}
+    assert saved == {f"global_step_{best}", "global_step_30"}
 
 
 def test_it_stays_on_loopback_and_within_memory_and_leaves_nothing(demo, proxy):

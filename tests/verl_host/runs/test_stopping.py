@@ -12,6 +12,7 @@ from support.plugins import add_entry_point
 from support.runs import VERL, environment, run, train
 
 from grpo_plugins.hosts.verl.run.state import latest_checkpoint_in, read_record, step_of
+from grpo_plugins.inspection.samples import read_groups, stored_steps
 
 pytestmark = pytest.mark.slow
 BATCH, UPDATES, PROMPTS = 4, 4, 460
@@ -32,7 +33,7 @@ DAPO = ["grpo.shapers=[overlong,tally]", "grpo.options.overlong.buffer=6", "grpo
 
 
 class Launches:
-    """The launches of one run, and what each left behind."""
+    """The launches of one run, and what each left behind. The reward is noise, so the run is not a healthy one."""
 
     def __init__(self, folder, recipe, *flags, tie_every=PROMPTS + 1):
         self.folder, self.recipe, self.checkpoints = folder, recipe, folder / "out/checkpoints"
@@ -54,7 +55,9 @@ class Launches:
             if (self.folder / "ready").exists() and "step 2/" in output and not sent:
                 sent.append(process.send_signal(signal.SIGINT))
 
-        stopped = train(self.folder, self.recipe, *self.flags, env=self.environment, each_second=interrupt)
+        stopped = train(
+            self.folder, self.recipe, *self.flags, env=self.environment, each_second=interrupt, healthy=False
+        )
         assert (stopped.status, "Traceback" in stopped.stderr) == (130, False), stopped.stderr
         assert self.saved_step() == len(stopped.steps()) == 2
         assert sorted(self.tally()["trained"]) == self.mixed[:trained]
@@ -109,7 +112,7 @@ class Launches:
     def _stock_command(self, *flags, **kwargs):
         command = [*VERL, "+machine=cpu", "+task=toy_math", f"+recipe={self.recipe}", *self.flags, *flags]
         command += [f"run_dir={self.folder / 'out'}", f"trainer.default_local_dir={self.checkpoints}"]
-        return run(command, self.folder, self.environment, **kwargs)
+        return run(command, self.folder, self.environment, healthy=False, **kwargs)
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +171,18 @@ def test_every_step_is_saved_logged_and_counted_once(launches):
     assert [step["training/global_step"] for step in steps] == list(range(1, launches.saved_step() + 1))
     assert {step["grpo/optimizer_steps"] for step in steps} == {UPDATES}
     assert steps[-1]["grpo/rollouts_total"] == sum(step["grpo/rollouts"] for step in steps)
+
+
+def test_every_step_has_its_samples_once(launches):
+    files = stored_steps(launches.folder / "out")
+    assert list(files)[: launches.saved_step()] == list(range(1, launches.saved_step() + 1))
+    assert all({group.step for group in read_groups(path)} == {step} for step, path in files.items())
+    if launches.recipe == "dapo":  # the step that ran out of prompts shows why
+        reasons = {row.why for group in read_groups(files[max(files)]) for row in group.rows}
+        assert any(why and why.startswith("dynamic sampling dropped its group") for why in reasons)
+    # The outage's step was drawn again.
+    aside = (launches.folder / "out/samples").glob("superseded-*/*")
+    assert any("ConnectionError: the judge is down" in path.read_text() for path in [*aside, *files.values()])
 
 
 def test_resuming_adds_no_prompts_in_flight_and_no_staleness(asynchronous):

@@ -1,7 +1,7 @@
 """The types of the settings that the other checks calculate with. verl's config declares none."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
@@ -29,6 +29,7 @@ TYPES: list[tuple[Any, list[str]]] = [
     (Annotated[int, Field(ge=-1)], [f"{ROLLOUT}.top_k", f"{VALIDATION}.top_k"]),
     (Annotated[Positive, Field(le=86400)] | None, ["reward_timeout"]),
     (bool, ["resume_other_method"]),
+    (Literal["few", "all", "none"], ["store_samples"]),
 ]
 
 

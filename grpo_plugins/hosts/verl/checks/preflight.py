@@ -82,6 +82,8 @@ class Review:
         yield from teacher_problems(config, method, self.typed)
         yield from size_problems(config)
         yield from resume_problems(config, method)
+        if config.store_samples == "all" and not config.run_dir:
+            yield "store_samples=all has no effect without a folder for them. Add run_dir=DIR."
 
     @contextlib.contextmanager
     def going_on(self) -> Iterator[None]:

@@ -157,6 +157,10 @@ class Step:
             )
             self._log_update(reduce_metrics(update_actor(batch)["metrics"]), len(updates))
 
+    @property
+    def rewards(self) -> Tensor:
+        return self._rewards
+
     def _repeated_share(self) -> float:
         first = torch.arange(min(len(self._stored.batch), SAMPLED_ROWS))
         return repeated_share(needed_tokens(self._stored.fetch(*LEAN_FIELDS, rows=first)))

@@ -20,6 +20,9 @@ TIED_AT = "grpo_tied_at"
 
 
 class GroupBuffer(ReplayBuffer):
+    on_drop: Callable[[dict[str, str], dict[str, dict]], None] | None = None
+    """Called before groups are dropped, with the reason for each and the tags of all rows."""
+
     def __init__(
         self, stock: ReplayBuffer, dynamic: DynamicSampling | None, batch_size: int, on_poll: Callable[[], None]
     ) -> None:
@@ -74,6 +77,18 @@ class GroupBuffer(ReplayBuffer):
         failed = dict.fromkeys(self.failure_keys[partition_id], math.nan)
         self._ties |= ties | failed
         return {*ties, *failed}, Counter(ties.values())
+
+    def _clear_groups(self, partition_id: str, uids: set[str]) -> None:
+        if partition_id == "train" and uids and self.on_drop:
+            self.on_drop({uid: self._why_dropped(uid) for uid in uids}, self.partitions["train"])
+        super()._clear_groups(partition_id, uids)
+
+    def _why_dropped(self, uid: str) -> str:
+        if uid in self.failure_keys["train"]:
+            return "its group failed"
+        if self._dynamic and uid in self._ties:
+            return f"dynamic sampling dropped its group, which is tied at {self._dynamic.metric} {self._ties[uid]:g}"
+        return "its group was too stale" if isinstance(self, ReplayBufferAsync) else "the batch was full without it"
 
     def _select_prompt_uids(self, partition_id: str, sampleable_keys: set[str], batch_size: int) -> Any:
         # The first in the data, not the first to finish, which would favour short responses.

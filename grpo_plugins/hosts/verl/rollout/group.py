@@ -15,6 +15,7 @@ from grpo_plugins.hosts.common.outcomes import UNSCORED, Columns, accuracy, prom
 from grpo_plugins.hosts.common.source_metrics import GroupTotals, group_totals
 from grpo_plugins.hosts.verl.rollout.anchor import Anchor
 from grpo_plugins.hosts.verl.rollout.buffer import TIED_AT
+from grpo_plugins.hosts.verl.rollout.report import FailedSample, FailedSamples
 from grpo_plugins.hosts.verl.rollout.requests import REQUESTER, Requester
 from grpo_plugins.hosts.verl.rollout.storing import NewRow, new_row, store
 from grpo_plugins.hosts.verl.rollout.teacher_servers import served_log_probs
@@ -36,6 +37,8 @@ class Sample:
     """The rest of the reward function's result."""
     length: int = 0
     """The tokens that the model sampled, in all of the episode's outputs."""
+    outputs: list[Any] = field(default_factory=list)
+    """Held only on the route, in case the sample fails."""
 
 
 class Group:
@@ -53,6 +56,7 @@ class Group:
         self._anchored = self._edited and self._method.declares("anchored")
         self._anchor = Anchor(self._anchored, self._loop_name, self._report)
         self.scored: list[Sample] = []
+        self._failed: list[FailedSample] = []
 
     async def draw(self, count: int) -> None:
         """Samples `count` plain draws as the samplers edit them, and then whatever more they ask for."""
@@ -70,7 +74,9 @@ class Group:
     async def finish(self) -> None:
         """Reports the group. Raises if it has nothing to train on, which makes verl mark the prompt as failed."""
         self._report.samplers.append(self._prompt.reports)
-        self._report.groups.append(self._totals())
+        self._report.groups.append(totals := self._totals())
+        if self._failed:
+            self._report.failed.append(FailedSamples(self._row["uid"], totals.source, self._failed, not self.scored))
         if "grpo_key" in self._row:
             accuracies = [accuracy(sample.reported.get("acc"), sample.reward) for sample in self.scored]
             self._report.accuracies.append((int(self._row["grpo_key"], 16), accuracies))
@@ -104,10 +110,18 @@ class Group:
         try:
             return await self._route(sample)
         except Exception as error:
-            self._report.note_error(error)
+            self._note_failed(sample, self._report.note_error(error))
             return []
         finally:
             self._report.draws += 1
+            sample.outputs = []
+
+    def _note_failed(self, sample: Sample, why: str) -> None:
+        if not self._validating:
+            tokens = [(output.prompt_ids, output.response_ids, output.response_mask) for output in sample.outputs]
+            reported = sample.outputs[-1].extra_fields.get("reward_extra_info") if sample.outputs else None
+            messages = sample.draw.messages or self._row["raw_prompt"]
+            self._failed.append(FailedSample(sample.number, why, messages, tokens, reported or {}))
 
     async def _route(self, sample: Sample) -> list[NewRow]:
         """Every sample's way: its agent loop, the anchor, its reward, and the rows to store."""
@@ -118,7 +132,7 @@ class Group:
         if draw.messages is not None:
             row["raw_prompt"] = draw.messages
         REQUESTER.set(Requester(str(self._prompt.seed), sample.number, draw.seed if self._seeded() else None))
-        outputs = await worker.agent_loops.run(self._loop_name, params, row, self._trace)
+        outputs = sample.outputs = await worker.agent_loops.run(self._loop_name, params, row, self._trace)
 
         if self._edited:
             await self._anchor.apply(draw.wording, outputs)
@@ -130,6 +144,7 @@ class Group:
         reward = await self._reward(outputs, row)
         if reward is None:
             self._report.failures[UNSCORED] += 1
+            self._note_failed(sample, UNSCORED)
             return []
 
         temperature = worker.rollout_config.temperature if draw.temperature is None else draw.temperature

@@ -17,7 +17,7 @@ from grpo_plugins.hosts.common.prompt_history import PromptHistory
 from grpo_plugins.hosts.common.selection import PromptChooser
 from grpo_plugins.hosts.common.source_metrics import source_metrics
 from grpo_plugins.hosts.verl.rollout.allocation import allocate
-from grpo_plugins.hosts.verl.rollout.report import RolloutReport
+from grpo_plugins.hosts.verl.rollout.report import FailedSamples, RolloutReport
 from grpo_plugins.hosts.verl.rollout.worker import SamplingWorker
 
 
@@ -69,6 +69,13 @@ class SamplingManager(AgentLoopManagerTQ):
         reports = self._collect(validating=True)
         self._judge(reports, 0)
         return {"grpo/val/failed_rows": _failures(reports).total()}
+
+    def take_failed(self) -> list[FailedSamples]:
+        """The failed samples that `check_training` has learned of since the last call."""
+        failed = [group for report in self._reports for group in report.failed]
+        for report in self._reports:
+            report.failed = []
+        return failed
 
     def finish_step(self) -> dict[str, float]:
         """The metrics of everything that was sampled since the last step."""

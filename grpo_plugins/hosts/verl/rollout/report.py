@@ -4,7 +4,7 @@ import copy
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -14,12 +14,31 @@ from grpo_plugins.hosts.common.source_metrics import GroupTotals
 logger = logging.getLogger(__name__)
 
 
+class FailedSample(NamedTuple):
+    number: int
+    why: str
+    messages: Any
+    outputs: list[tuple[list[int], list[int], list[int]]]
+    """Each one's prompt, response and mask. There are none if the agent loop failed."""
+    reported: dict[str, Any]
+
+
+class FailedSamples(NamedTuple):
+    uid: str
+    source: str
+    samples: list[FailedSample]
+    whole: bool
+    """Whether every sample of the group failed."""
+
+
 @dataclass
 class RolloutReport:
     """What happened in one worker since the driver last asked."""
 
     draws: int = 0
     failures: Counter[str] = field(default_factory=Counter)
+    failed: list[FailedSamples] = field(default_factory=list)
+    """For the stored samples, since these never reach the learner."""
     fatal: GrpoError | None = None
     samplers: list[dict[str, float]] = field(default_factory=list)
     """What the samplers reported for each prompt."""
@@ -30,14 +49,16 @@ class RolloutReport:
     ignored_rewordings: int = 0
     """The rewordings that gave the original prompt's tokens."""
 
-    def note_error(self, error: Exception) -> None:
-        """One of our errors stops the run. Any other costs only the sample that met it."""
+    def note_error(self, error: Exception) -> str:
+        """One of our errors stops the run. Any other costs only the sample that met it. Returns it in words."""
         cause: Any = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+        words = f"{type(cause).__name__}: {cause}"
         if isinstance(cause, GrpoError):
             self.fatal = cause
         else:
             logger.error("A sample failed", exc_info=error)
-            self.failures[f"{type(cause).__name__}: {cause}"[:500]] += 1
+            self.failures[words[:500]] += 1
+        return words
 
     def take(self) -> "RolloutReport":
         """Returns the report so far and empties this one, which groups in flight go on writing to."""

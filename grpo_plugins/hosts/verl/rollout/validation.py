@@ -18,7 +18,10 @@ def pass_at_k_of(sources: list[str], uids: list[str], columns: dict[str, list], 
     rewards = columns["reward"][: len(uids)]  # verl appends a reward function's own key of that name
     for source, uid, reported, reward in zip(sources, uids, accuracies, rewards, strict=True):
         right[str(source), str(uid)] += solved(accuracy(reported, reward))
-    return pass_at_k_metrics([(source, count, right[source, uid]) for (source, uid), count in tries.items()])
+    problems = Counter(f"grpo/val/{source}/problems" for source, _ in tries)
+    return dict(problems) | pass_at_k_metrics(
+        [(source, count, right[source, uid]) for (source, uid), count in tries.items()]
+    )
 
 
 def without_lists(columns: dict[str, list]) -> dict[str, list]:

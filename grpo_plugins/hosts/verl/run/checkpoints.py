@@ -10,10 +10,15 @@ from omegaconf import DictConfig, open_dict
 from grpo_plugins.core.method import Method
 from grpo_plugins.errors import GrpoError
 from grpo_plugins.files import written_whole
+from grpo_plugins.hosts.verl.run.best import Best, read_best, write_best
 from grpo_plugins.hosts.verl.run.resuming import changes, data_starts_again, description
 from grpo_plugins.hosts.verl.run.state import STATE_FILE, TRACKER, RunState, resumed_checkpoint, step_of, tracked_step
+from grpo_plugins.hosts.verl.settings import ROLLOUT
+from grpo_plugins.provenance import REWARD, VALIDATION_DATA, differing, made_from
 
 NEARLY_FULL_BYTES = 16 << 20
+VALIDATION = (VALIDATION_DATA, *REWARD, "data.val_max_samples", f"{ROLLOUT}.response_length", f"{ROLLOUT}.val_kwargs")
+"""The keys that decide what a validation score means."""
 
 
 class Checkpoints:
@@ -28,8 +33,17 @@ class Checkpoints:
         self.data_changed = data_starts_again(self.changed)
         self.failed = False
         """Whether a save has failed."""
-        self._previous_actor: Path | None = None
+        trainer = config.trainer
+        self._root = Path(trainer.default_local_dir)
+        self._most_kept = (
+            1 if trainer.get("remove_previous_ckpt_in_save") else max(trainer.max_actor_ckpt_to_keep or 0, 0)
+        )
+        self._prunable: list[int] = []
+        """The steps whose weights count towards that limit. As in verl, those saved before a resume do not."""
+        self._measured_by = made_from(config, VALIDATION)
         self.saved_step = step_of(self._resumed) if self._resumed else 0
+        best = read_best(self._root) if self._resumed else None
+        self.best = best if best and best.step <= self.saved_step else None  # a later step will be overwritten
         self.state = RunState(method, self._resumed)
         if self.changed:  # the batches may have another size now
             self.state.batches = 0
@@ -51,13 +65,13 @@ class Checkpoints:
             print("grpo-plugins: the saved place in the data no longer holds, so a new pass over it starts")
             loader.next_iter_state = None
 
-    def save(self, step: int, save_verls_files: Callable[[], None]) -> None:
-        root = Path(self._config.trainer.default_local_dir)
-        folder = root / f"global_step_{step}"
+    def save(self, step: int, save_verls_files: Callable[[], None], scheduled: bool = True) -> None:
+        """A checkpoint that is saved only for being the best is not `scheduled`."""
+        root, folder = self._root, self.folder(step)
         try:
             # First, so that a checkpoint which verl marks as whole always has it.
             self.state.save(folder, self._description)
-            self._save_and_prune(folder, save_verls_files)
+            self._save_and_prune(step, save_verls_files, scheduled)
         except Exception as error:
             self.failed = True
             if tracked_step(root) == str(step):  # it is whole, and a user's callback failed
@@ -69,18 +83,44 @@ class Checkpoints:
             raise GrpoError(f"Cannot save {folder}: {cause}. {resume}") from error
         self.saved_step = step
 
-    def _save_and_prune(self, folder: Path, save_verls_files: Callable[[], None]) -> None:
+    def is_best(self, score: float) -> bool:
+        """Under another validation set, reward or sampling, the earlier best no longer counts."""
+        return self.best is None or not self._comparable(self.best) or score > self.best.score
+
+    def mark_best(self, step: int, score: float, unscheduled: bool) -> None:
+        """The checkpoint of `step` must be whole. It takes the place of the earlier best."""
+        before, self.best = self.best, Best(step, score, self._measured_by, unscheduled)
+        write_best(self._root, self.best)
+        if before and before.step != step and self._comparable(before):
+            if before.unscheduled:
+                shutil.rmtree(self.folder(before.step), ignore_errors=True)
+            elif before.step not in self._prunable:  # from before a resume
+                self._prunable.insert(0, before.step)
+        self._prune(self._most_kept)
+
+    def folder(self, step: int) -> Path:
+        return self._root / f"global_step_{step}"
+
+    def _comparable(self, best: Best) -> bool:
+        return not differing(best.measured_by, self._measured_by)
+
+    def _save_and_prune(self, step: int, save_verls_files: Callable[[], None], scheduled: bool) -> None:
+        """verl would delete the best weights, and the previous ones while its tracker still names them."""
         trainer = self._config.trainer
-        if trainer.max_actor_ckpt_to_keep != 1 and not trainer.get("remove_previous_ckpt_in_save"):
-            save_verls_files()
-            return
-        # verl would delete the previous weights while its tracker still names them. Told to keep two, it deletes
-        # only older ones.
+        if self._most_kept > 1 and scheduled:  # as verl does, to make room
+            self._prune(self._most_kept - 1)
         asked = {key: trainer.get(key) for key in ("max_actor_ckpt_to_keep", "remove_previous_ckpt_in_save")}
         with open_dict(trainer):
-            trainer.update(max_actor_ckpt_to_keep=2, remove_previous_ckpt_in_save=False)
+            trainer.update(max_actor_ckpt_to_keep=None, remove_previous_ckpt_in_save=False)
             save_verls_files()
             trainer.update(asked)
-        if self._previous_actor:
-            shutil.rmtree(self._previous_actor, ignore_errors=True)
-        self._previous_actor = folder / "actor"
+        if scheduled:
+            self._prunable.append(step)
+            self._prune(self._most_kept)
+
+    def _prune(self, keep: int) -> None:
+        """Deletes the weights of all but the last `keep` and the best. 0 keeps all."""
+        for step in self._prunable[:-keep] if keep else ():
+            if not self.best or step != self.best.step:
+                shutil.rmtree(self.folder(step) / "actor", ignore_errors=True)
+                self._prunable.remove(step)

@@ -13,6 +13,7 @@ from verl.utils import tensordict_utils as tu
 
 from grpo_plugins.hosts.verl.rollout.backlog import forget_restored_prompts, tidy_restored_queue
 from grpo_plugins.hosts.verl.run import stopping
+from grpo_plugins.hosts.verl.run.best import validation_score
 from grpo_plugins.hosts.verl.run.checkpoints import Checkpoints
 from grpo_plugins.hosts.verl.run.signs import NOT_SAVED, UNSAVED_STEP
 
@@ -91,9 +92,38 @@ class RecoveringTrainer(PPOTrainer):
 
     # Saving
 
-    def _save_checkpoint(self) -> None:
+    def _save_checkpoint(self, scheduled: bool = True) -> None:
         self._complete_metrics()
-        self._checkpoints.save(self.global_steps, super()._save_checkpoint)
+        self._checkpoints.save(self.global_steps, super()._save_checkpoint, scheduled)
+
+    def keep_if_best(self, validation: dict[str, float]) -> None:
+        """verl saves before it validates, so a step that turns out to be the best may have no checkpoint yet."""
+        step, checkpoints, score = self.global_steps, self._checkpoints, validation_score(validation)
+        saves = self.config.trainer.save_freq > 0 and not self.config.trainer.get("val_only")
+        if not saves or not step or score is None or not checkpoints.is_best(score):
+            return
+        if unscheduled := checkpoints.saved_step < step:
+            self.state.metrics = self.state.metrics | validation
+            with self.rollout_paused():
+                self._save_checkpoint(scheduled=False)
+        if checkpoints.folder(step).exists():  # a run may resume from another run's checkpoint
+            checkpoints.mark_best(step, score, unscheduled)
+
+    @contextlib.contextmanager
+    def rollout_paused(self) -> Iterator[None]:
+        """Frees the learner's GPUs between two steps, as they are when verl saves."""
+        replicas, asynchronous = self.checkpoint_manager, self.trainer_mode != "sync"
+        if self.trainer_mode == "separate_async":
+            self.switch_to_trainer()  # as the next step would
+            yield
+            return
+        if asynchronous:
+            replicas.abort_replicas()
+        replicas.sleep_replicas()
+        yield
+        replicas.update_weights(self.global_steps)
+        if asynchronous:
+            replicas.resume_generation_replicas()
 
     def _save_before_stopping(self, error: Exception) -> None:
         """The run ends with `error` whatever happens here. If the steps cannot be saved, a note on it says why."""
