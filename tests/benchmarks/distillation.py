@@ -27,7 +27,11 @@ QUESTIONS = [
 def trained(folder, recipe, *flags):
     """A run that has finished in this folder is not repeated."""
     folder.mkdir(parents=True, exist_ok=True)
-    return Run(folder) if (folder / "out/finished").exists() else train(folder, recipe, *flags, timeout=3600).ok()
+    return (
+        Run(folder)
+        if (folder / "out/finished").exists()
+        else train(folder, recipe, *flags, timeout=3600, healthy=False).ok()
+    )
 
 
 def toy(folder):

@@ -85,7 +85,7 @@ def test_the_output_is_clean(demo):
 
 def test_the_run_folder(demo):
     record = json.loads((demo.folder / "out" / "run.json").read_text())
-    assert (record["versions"]["verl"], record["method"]["grpo.loss"]) == ("0.9.1", "abc")
+    assert (record["versions"]["verl"], record["method"]["grpo.loss"]) == ("0.10.0", "abc")
     assert "${" not in (demo.folder / "out" / "config.yaml").read_text()
     assert "skip rows with zero advantage: on" in (demo.folder / "out" / "verl.log").read_text()
     assert AutoModelForCausalLM.from_pretrained(re.search(r"  model: (.*)", demo.stdout)[1]).config.hidden_size == 64
