@@ -15,6 +15,14 @@ from grpo_plugins.core.registry import HOOKS, installed
 from grpo_plugins.errors import ConfigError, GrpoError, suggest
 
 TEMPLATES = Path(__file__).parent / "templates"
+MANUAL_PAGES = {
+    "estimator": "estimators",
+    "shaper": "estimators",
+    "loss": "losses",
+    "correction": "losses",
+    "sampler": "samplers",
+    "reward": "rewards",
+}
 MAX_NAME = 40
 # YAML or Hydra's command line would read these as something other than text.
 NOT_TEXT = {"null", "true", "false", "yes", "no", "on", "off", "inf", "nan"}
@@ -59,7 +67,7 @@ def _files(kind: str, name: str) -> dict[str, str]:
         "distribution": module.replace("_", "-"),
         "version": version(BUILT_IN),
         "options": "reward.custom_reward_function.reward_kwargs" if kind == "reward" else f"grpo.options.{name}",
-        "page": HOOKS[kind].removeprefix("grpo_"),
+        "page": MANUAL_PAGES[kind],
     }
     templates = {
         "pyproject.toml": "pyproject.toml",

@@ -16,12 +16,13 @@ from grpo_plugins.api.traits import TRAITS
 from grpo_plugins.core.config import MethodConfig
 from grpo_plugins.core.recipe_files import find_recipe, load_recipe, members, summary
 from grpo_plugins.core.registry import BUILT_IN, HOOKS, installed
+from grpo_plugins.scaffold import MANUAL_PAGES
 from grpo_plugins.testing import SUITES, check_plugin
 from grpo_plugins.testing.suite import Suite
 
 ROOT = Path(__file__).parents[2]
 PLUGINS, RECIPES = (ROOT / "docs/plugins.md").read_text(), (ROOT / "docs/recipes.md").read_text()
-PAGES = {kind: (ROOT / "docs" / f"{hook.removeprefix('grpo_')}.md").read_text() for kind, hook in HOOKS.items()}
+PAGES = {kind: (ROOT / "docs" / f"{MANUAL_PAGES[kind]}.md").read_text() for kind in HOOKS}
 
 
 def blocks(page, language):
@@ -33,6 +34,10 @@ def defined_by(*sources):
     for code in sources:
         exec(code, names)
     return names
+
+
+def table_under(heading, page):
+    return re.search(r"(^\|.*\n)+", page.split(f"## {heading}\n")[1], re.MULTILINE)[0].splitlines()[2:]
 
 
 def missing(names, page):
@@ -73,7 +78,7 @@ def test_each_page_lists_its_built_ins_with_their_defaults(kind):
         return [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in values.items()]
 
     built_in = {plugin.name: written(plugin.options) for plugin in installed().all(kind) if plugin.owner == BUILT_IN}
-    table = re.search(r"## Built-in \w+\n\n(.*?)\n\n", PAGES[kind], re.DOTALL)[1].splitlines()[2:]
+    table = table_under(f"Built-in {HOOKS[kind].removeprefix('grpo_')}", PAGES[kind])
     assert {row.split("`")[1]: re.findall(r"`(\w+=.*?)`", row) for row in table} == built_in
     assert f"`{HOOKS[kind]}` | {', '.join(f'`{name}`' for name in built_in)} |" in PLUGINS
 
@@ -106,12 +111,8 @@ def test_every_recipe_name_is_documented():
 
 
 def test_the_table_of_recipes_agrees_with_their_files():
-    page = (ROOT / "docs/methods.md").read_text()
-    rows = {
-        row.split("`")[1]: [cell.strip() for cell in row.split("|")[1:]]
-        for row in page.splitlines()
-        if row.startswith("| `")
-    }
+    table = table_under("Which recipe", RECIPES)
+    rows = {row.split("`")[1]: [cell.strip() for cell in row.split("|")[1:]] for row in table}
     assert sorted(rows) == members("recipe")
     for name, cells in rows.items():
         method, content = Method.from_recipe(name), load_recipe(name)
