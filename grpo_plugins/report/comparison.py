@@ -37,7 +37,7 @@ class Comparison:
 
 
 def compare(arguments: Sequence[str], baseline: str | None = None, metrics: Sequence[str] = ()) -> Comparison:
-    """Each argument is PATH or NAME=PATH."""
+    """Read the runs and evaluations, and pool them into arms. Each argument is PATH or NAME=PATH."""
     inputs = find_inputs(arguments)
     wanted = "|".join([METRICS, signs.METRICS, *(f"{re.escape(name)}$" for name in metrics)])
     names = {load_run(path, wanted): name for path, name in inputs.items() if path.name != EVAL_NAME}

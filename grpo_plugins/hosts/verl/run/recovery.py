@@ -126,7 +126,10 @@ class RecoveringTrainer(PPOTrainer):
             replicas.resume_generation_replicas()
 
     def _save_before_stopping(self, error: Exception) -> None:
-        """The run ends with `error` whatever happens here. If the steps cannot be saved, a note on it says why."""
+        """Save the finished steps.
+
+        The run ends with `error` whatever happens here, and if they cannot be saved, a note on it says why.
+        """
         step, saved = self._finished_step, self._checkpoints.saved_step
         if self._checkpoints.failed:  # `error` says so, and another save would fail too
             return
