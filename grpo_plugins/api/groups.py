@@ -182,7 +182,7 @@ class Groups(Record):
         column[self._rows] = values
 
     def hint(self, texts: Sequence[Sequence[str]]) -> None:
-        """For each row, a text that only the teacher sees, at the end of the prompt's last user message."""
+        """Give each row a text that only the teacher sees, at the end of the prompt's last user message."""
         given = np.array(texts, dtype=object)
         if given.shape != self._rows.shape or not all(isinstance(text, str) for text in given.flat):
             raise PluginError(f'hint() takes texts of shape {list(self._rows.shape)}. Give "" to a row that has none.')

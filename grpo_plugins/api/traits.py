@@ -44,7 +44,7 @@ class ShaperTraits(GroupTraits):
     masks_truncated: bool = False
     """The shaper mutes the responses that were cut off."""
     hints: bool = False
-    """It calls `groups.hint`. Unless the run names another teacher, the model itself is then the teacher."""
+    """The shaper calls `groups.hint`. Unless the run names another teacher, the model itself is then the teacher."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class TokenTraits(Traits):
     reference: bool = False
     """The plugin reads the reference model's log-probs."""
     teacher: bool = False
-    """It reads the teacher's log-probs."""
+    """The plugin reads the teacher's log-probs."""
     entropy: bool = False
     """The plugin reads the entropy."""
     rollout_log_probs: bool = False
@@ -78,7 +78,7 @@ class LossTraits(TokenTraits):
     signal_columns: tuple[str, ...] | None = None
     """The columns that must also be 0 before a row with advantage 0 is skipped. None is every declared column."""
     ignores_advantages: bool = False
-    """It never reads them. As `grpo.loss`, it needs no reward, and its groups may be of one."""
+    """The loss never reads the advantages. As `grpo.loss`, it needs no reward, and its groups may be of one."""
     ignores_old_policy: bool = False
     """The loss is a KL term that reads neither the old log-probs nor the ratio."""
     stops_gradient: bool = False

@@ -99,7 +99,7 @@ def _named(name: str, text: str) -> Iterator[str]:
 
 
 def _quoted(title: str, text: str) -> Iterator[str]:
-    """Every line is marked, so that none can pass for one of ours."""
+    """Yield a text's lines, each marked so that none can pass for one of ours."""
     if title:
         yield f"  {_one_line(title)}:"
     yield from (f"  | {line}" for line in visible(text).split("\n"))

@@ -39,7 +39,7 @@ class TeacherConfig(BaseModel):
 
     model: Annotated[str, Field(min_length=1)] | None = None
     temperature: Positive | None = None
-    """None is the student's, so that a teacher which equals the student teaches nothing."""
+    """The teacher's temperature. None is the student's, so that a teacher which equals the student teaches nothing."""
 
 
 class MethodConfig(BaseModel):

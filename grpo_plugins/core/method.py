@@ -90,7 +90,7 @@ class Method:
 
     @property
     def needs_reward(self) -> bool:
-        """It is False where the teacher alone gives the signal."""
+        """Whether the method learns from a reward. It does not where the teacher alone gives the signal."""
         return not (self.parts.loss and self.parts.loss.traits.ignores_advantages)
 
     @property

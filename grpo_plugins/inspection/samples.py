@@ -36,15 +36,15 @@ class Row(BaseModel):
     status: Literal["trained", "muted", "dropped", "failed"]
     why: str | None = None
     prompt: str | None = None
-    """Given where it is not the group's, as after a rewording."""
+    """The row's prompt, where it is not the group's, as after a rewording."""
     turns: list[Turn] = []
     reward: float | None = None
     parts: dict[str, Any] = {}
     """The rest of the reward function's result."""
     advantage: float | None = None
-    """The mean over the trained tokens."""
+    """The mean advantage of the trained tokens."""
     tokens: int = 0
-    """Those that the model sampled."""
+    """How many tokens the model sampled."""
     truncated: bool = False
 
     def figures(self) -> str:
@@ -55,7 +55,7 @@ class Row(BaseModel):
         return ", ".join(words)
 
     def turn_title(self, turn: Turn) -> str:
-        """Empty if the response is all in one piece."""
+        """Return a turn's heading, which is empty if the response is all in one piece."""
         if len(self.turns) == 1:
             return ""
         differs = turn.advantage is not None and turn.advantage != self.advantage
@@ -100,7 +100,10 @@ class Group(BaseModel):
 
 
 def fitted(groups: Sequence[Group], most_bytes: int) -> list[Group]:
-    """Texts are shortened first. Then the last groups go, and then the last rows of the only one left."""
+    """Cut groups down to a size.
+
+    Texts are shortened first. Then the last groups go, and then the last rows of the only one left.
+    """
 
     def size(groups: Iterable[Group]) -> int:
         return sum(len(group.as_line()) for group in groups)
@@ -126,13 +129,13 @@ def write_step(run: Path, step: int, groups: Iterable[Group]) -> None:
 
 
 def stored_steps(run: Path) -> dict[int, Path]:
-    """In the order of the steps."""
+    """Return the file of each stored step, in the order of the steps."""
     names = ((_FILE.fullmatch(path.name), path) for path in (run / FOLDER).glob("step-*.jsonl"))
     return dict(sorted((int(match[1]), path) for match, path in names if match))
 
 
 def set_aside_after(run: Path, step: int) -> None:
-    """A run that resumes from `step` draws the later steps again. What they showed before is kept apart."""
+    """Move the samples after `step` aside, since a run that resumes from there draws those steps again."""
     aside = run / FOLDER / f"superseded-{time.time_ns()}"
     for path in (path for number, path in stored_steps(run).items() if number > step):
         aside.mkdir(exist_ok=True)

@@ -17,10 +17,10 @@ WINDOW = 5
 IN_A_ROW = 3
 IDLE_STEPS = 8
 NO_GRADIENT = 1e-6
-"""A norm below this is the rounding of advantages that are all 0."""
+"""The gradient norm below which there is only the rounding of advantages that are all 0."""
 STANDARD_ERRORS = 3
 USUAL_PROBLEMS = 50
-"""Stands for the size of a held-out set where the log lacks it."""
+"""The size assumed for a held-out set where the log lacks it."""
 
 ENTROPY, DRIFT = "grpo/sampled_entropy", "training/rollout_probs_diff_mean"
 CUT_OFF, MASKED = "grpo/truncated_share", "grpo/correction_masked_share"
@@ -42,7 +42,7 @@ class Sign:
     """What was seen at `step`, and what to try."""
     step: int
     last_step: int
-    """The last step at which it was seen."""
+    """The last step at which the sign was seen."""
     holds: bool = True
 
     def __str__(self) -> str:
@@ -216,7 +216,10 @@ def watched(records: Iterable[tuple[int, Mapping[str, Any]]]) -> Watch:
 
 
 def _standard_error(first: float, second: float, problems: float) -> float:
-    """Of the difference between two accuracies. A reward outside 0 to 1 is taken to vary as much as its size allows."""
+    """Return the standard error of the difference between two accuracies.
+
+    A reward outside 0 to 1 is taken to vary as much as its size allows.
+    """
     if not (0 <= first <= 1 and 0 <= second <= 1):
         return max(abs(first), abs(second), 1) * math.sqrt(2 / max(problems, 1))
     return math.sqrt((first * (1 - first) + second * (1 - second)) / max(problems, 1))

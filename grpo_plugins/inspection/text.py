@@ -12,16 +12,16 @@ _SECRET_SETTING = re.compile(
 )
 _LOGIN_IN_ADDRESS = r"(?<=://)[^/\s@:]{0,200}:[^/\s@]{1,200}(?=@)"
 SHORTEST_SECRET = 8
-"""A shorter value, such as `EMPTY`, is more likely a word of the text."""
+"""The length of the shortest secret. A shorter value, such as `EMPTY`, is more likely a word of the text."""
 
 
 def visible(text: str) -> str:
-    """Whatever a terminal or a browser would act on is spelled out, as in `\\x1b`."""
+    """Spell out whatever a terminal or a browser would act on, as in `\\x1b`."""
     return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def shortened(text: str, limit: int) -> str:
-    """The middle goes, since a response's answer is at its end."""
+    """Cut the middle out of a long text, since a response's answer is at its end."""
     mark = f" [... {len(text) - limit:,} characters left out ...] "
     return text if len(text) <= limit + len(mark) else text[: limit // 2] + mark + text[-(limit - limit // 2) :]
 
@@ -30,7 +30,7 @@ class Secrets:
     """The keys and passwords of a run, which an error message, a tool or a judge may quote."""
 
     def __init__(self, variables: Mapping[str, str], settings: Mapping[str, Any]) -> None:
-        """`settings` is by dotted key."""
+        """Find the secrets among the variables, and among the settings, which are by dotted key."""
         values = [value for name, value in variables.items() if _SECRET_VARIABLE.fullmatch(name)]
         values += [variables.get(str(name), "") for key, name in settings.items() if key.endswith("api_key_env")]
         values += [str(value) for key, value in settings.items() if _SECRET_SETTING.fullmatch(key)]

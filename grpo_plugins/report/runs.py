@@ -85,7 +85,7 @@ class Run:
 
     @cached_property
     def signs(self) -> list[Sign]:
-        """Those that it was going wrong, as `train` printed them."""
+        """The signs that the run was going wrong, as `train` printed them."""
         records: dict[int, dict[str, float]] = defaultdict(dict)
         for name, series in self.series.items():
             for step, value in zip(series.x.tolist(), series.y.tolist(), strict=True) if is_watched(name) else ():

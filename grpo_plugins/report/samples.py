@@ -11,7 +11,7 @@ from grpo_plugins.report.runs import Run
 
 PAGE_BYTES, STEP_BYTES, LEAST_STEP_BYTES = 2 << 20, 128 << 10, 8 << 10
 GROUPS = 6
-"""A run that stores every row has more in a step."""
+"""The most groups shown of a step. A run that stores every row has more."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,10 @@ NEED = "The teacher scores the student's token ids, so choose one with the same 
 
 
 def vocabulary_problems(name: str, tokenizers: Sequence[Any], hf_configs: Sequence[Any]) -> Iterator[str]:
-    """Each pair has the student's first. `name` is the setting that names the teacher."""
+    """Refuse a teacher whose vocabulary is not the student's.
+
+    Each pair has the student's first. `name` is the setting that names the teacher.
+    """
     ours, theirs = (tokenizer.get_vocab() for tokenizer in tokenizers)
     sampled, scored = (config.get_text_config().vocab_size for config in hf_configs)
     if ours != theirs:

@@ -32,7 +32,7 @@ class StoredRows:
     """A step's rows, in the order of the data."""
 
     def __init__(self, batch: KVBatchMeta, tokenizer: Any = None) -> None:
-        """With a tokenizer, the columns `ground_truth` and `response_text` exist too."""
+        """Sort a batch's rows. With a tokenizer, the columns `ground_truth` and `response_text` exist too."""
         self._tokenizer = tokenizer
         keys = [split_key(key) for key in batch.keys]
         batch.reorder(sorted(range(len(keys)), key=keys.__getitem__))

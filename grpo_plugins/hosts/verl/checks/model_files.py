@@ -17,7 +17,10 @@ class ModelUnreadable(GrpoError):
 
 
 def load_model_files(config: DictConfig, teacher_key: str | None = None) -> Any:
-    """`teacher_key` is the setting that named the model, if it is a teacher. That needs no chat template."""
+    """Load a model's config and tokenizer.
+
+    `teacher_key` is the setting that named the model, if it is a teacher. That needs no chat template.
+    """
     path = get(config, f"{MODEL}.path")
     section = copy.deepcopy(config.actor_rollout_ref.model)
     section.use_shm = False  # that would copy the weights into this machine's memory

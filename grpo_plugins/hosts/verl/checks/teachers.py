@@ -61,7 +61,7 @@ def _server_problems(config: DictConfig, method: Method) -> Iterator[str]:
 
 
 def _verls_loss(config: DictConfig, method: Method, typed: Collection[str]) -> Iterator[str]:
-    """grpo.loss takes the place of verl's distillation loss, so its keys may only say the same, or be left alone."""
+    """Refuse keys of verl's distillation loss that disagree with grpo.loss, which takes its place."""
     loss = method.parts.kl if method.parts.kl and method.parts.kl.traits.teacher else method.parts.loss
     options = loss.options if loss else {}
     agreeing: dict[str, list[Any]] = {
@@ -83,7 +83,7 @@ def _verls_loss(config: DictConfig, method: Method, typed: Collection[str]) -> I
 
 
 def teacher_model_problems(config: DictConfig, method: Method, student: Any, must_be_here: bool) -> Iterator[str]:
-    """`student` is verl's config of that model."""
+    """Refuse a teacher that does not fit the student. `student` is verl's config of that model."""
     colocated = method.config.teacher.model
     for key, path in ({"grpo.teacher.model": colocated} if colocated else served_teachers(config)).items():
         as_model, name = with_teacher_as_model(config, path), f"{key}={path}"

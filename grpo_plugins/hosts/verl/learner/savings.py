@@ -31,7 +31,7 @@ MEGATRON_HEAD_SETTINGS = (
     *(f"override_transformer_config.{name}" for name in ("defer_embedding_wgrad_compute", "use_mup", "mtp_num_layers")),
     *(f"override_transformer_config.{name}" for name in ("cuda_graph_impl", "overlap_moe_expert_parallel_comm", "fp8")),
 )
-"""These change what Megatron's output layer computes, or how it is called."""
+"""The settings that change what Megatron's output layer computes, or how it is called."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,10 @@ from verl.workers.engine_workers import ActorRolloutRefWorker
 class HoldsTeacher:
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def load_teacher(self: Any, config: DictConfig | None) -> None:
-        """`config` is an `actor_rollout_ref` whose model is the teacher. With None, the actor is its own teacher."""
+        """Load the teacher.
+
+        `config` is an `actor_rollout_ref` whose model is the teacher. With None, the actor is its own teacher.
+        """
         self.teacher = self.actor
         if config is not None:
             builder = ActorRolloutRefWorker(config, role="ref")

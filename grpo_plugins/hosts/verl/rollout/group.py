@@ -38,7 +38,7 @@ class Sample:
     length: int = 0
     """The tokens that the model sampled, in all of the episode's outputs."""
     outputs: list[Any] = field(default_factory=list)
-    """Held only on the route, in case the sample fails."""
+    """The episode's outputs, which are held only on the route, in case the sample fails."""
 
 
 class Group:
@@ -159,7 +159,10 @@ class Group:
         return rows
 
     async def _reward(self, outputs: list[Any], row: dict[str, Any]) -> float | None:
-        """A method that needs no reward still logs one where there is one, and trains on the rows that have none."""
+        """Return a sample's reward.
+
+        A method that needs no reward still logs one where there is one, and trains on the rows that have none.
+        """
         scorer, optional = self._worker.scorer, not self._method.needs_reward
         if not optional or outputs[-1].reward_score is not None or has_reward(self._worker.config, row):
             reward = await scorer.score(outputs, row)

@@ -19,7 +19,7 @@ class FailedSample(NamedTuple):
     why: str
     messages: Any
     outputs: list[tuple[list[int], list[int], list[int]]]
-    """Each one's prompt, response and mask. There are none if the agent loop failed."""
+    """Each output's prompt, response and mask. There are none if the agent loop failed."""
     reported: dict[str, Any]
 
 
@@ -38,7 +38,7 @@ class RolloutReport:
     draws: int = 0
     failures: Counter[str] = field(default_factory=Counter)
     failed: list[FailedSamples] = field(default_factory=list)
-    """For the stored samples, since these never reach the learner."""
+    """The samples that failed. They never reach the learner, so the stored samples get them from here."""
     fatal: GrpoError | None = None
     samplers: list[dict[str, float]] = field(default_factory=list)
     """What the samplers reported for each prompt."""
@@ -50,7 +50,10 @@ class RolloutReport:
     """The rewordings that gave the original prompt's tokens."""
 
     def note_error(self, error: Exception) -> str:
-        """One of our errors stops the run. Any other costs only the sample that met it. Returns it in words."""
+        """Record a sample's error, and return it in words.
+
+        One of our errors stops the run, and any other costs only that sample.
+        """
         cause: Any = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
         words = f"{type(cause).__name__}: {cause}"
         if isinstance(cause, GrpoError):

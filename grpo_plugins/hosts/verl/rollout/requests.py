@@ -13,9 +13,12 @@ from grpo_plugins.core.gpu_pools import gpu_pools
 
 SEED_PARAMETERS = {"sglang": "sampling_seed"}
 LONG_PROMPT = 1024
-"""From this many tokens, reading and caching a prompt once for its group outweighs a less even load."""
+"""The prompt length from which reading and caching it once for its group outweighs a less even load."""
 GROUPS_PER_REPLICA = 8
-"""With fewer, one group of long responses could hold up its replica."""
+"""The fewest groups for each replica at which a group stays on one.
+
+With fewer, one group of long responses could hold up its replica.
+"""
 
 
 @dataclass
@@ -24,11 +27,11 @@ class Requester:
 
     group: str
     number: int
-    """With `group`, unique among the samples in flight, and the same in every run."""
+    """The sample's number. With `group`, it is unique among the samples in flight, and the same in every run."""
     seed: int | None
     sent: int = 0
     route: str = ""
-    """The id of all its requests. verl sends the requests of one id to one replica."""
+    """The id of all the sample's requests. verl sends the requests of one id to one replica."""
 
 
 REQUESTER: ContextVar[Requester] = ContextVar("requester")
@@ -69,7 +72,10 @@ class EditedRequests:
         return await self._generate(request_id, prompt_ids=prompt_ids, sampling_params=params | sampling_params, **rest)
 
     def _id_for(self, sample: Requester, given: str, prompt_length: int) -> str:
-        """An episode's turns stay on the replica that has cached them, and so does a group with a long prompt."""
+        """Return a request's id.
+
+        An episode's turns stay on the replica that has cached them, and so does a group with a long prompt.
+        """
         own = f"{sample.group}-{sample.number}"
         if self._deterministic:  # verl's loops then all say det-0, which would send every request to one replica
             return f"{given}-{own}"

@@ -21,7 +21,7 @@ class Best(NamedTuple):
     measured_by: dict[str, Any]
     """The validation's data, reward and sampling. Scores compare only where these agree."""
     unscheduled: bool
-    """Whether it was saved only for being the best."""
+    """Whether the checkpoint was saved only for being the best."""
 
 
 def validation_score(metrics: Mapping[str, Any]) -> float | None:
@@ -31,7 +31,7 @@ def validation_score(metrics: Mapping[str, Any]) -> float | None:
 
 
 def read_best(root: Path) -> Best | None:
-    """None also if its weights have been deleted."""
+    """Return the record of the best checkpoint, or None if there is none or its weights have been deleted."""
     path = root / BEST_FILE
     if not path.exists():
         return None

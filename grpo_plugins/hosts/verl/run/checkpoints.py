@@ -66,7 +66,7 @@ class Checkpoints:
             loader.next_iter_state = None
 
     def save(self, step: int, save_verls_files: Callable[[], None], scheduled: bool = True) -> None:
-        """A checkpoint that is saved only for being the best is not `scheduled`."""
+        """Save a step. A checkpoint that is saved only for being the best is not `scheduled`."""
         root, folder = self._root, self.folder(step)
         try:
             # First, so that a checkpoint which verl marks as whole always has it.
@@ -84,11 +84,14 @@ class Checkpoints:
         self.saved_step = step
 
     def is_best(self, score: float) -> bool:
-        """Under another validation set, reward or sampling, the earlier best no longer counts."""
+        """Whether a score beats the best so far.
+
+        Under another validation set, reward or sampling, the earlier best no longer counts.
+        """
         return self.best is None or not self._comparable(self.best) or score > self.best.score
 
     def mark_best(self, step: int, score: float, unscheduled: bool) -> None:
-        """The checkpoint of `step` must be whole. It takes the place of the earlier best."""
+        """Make the checkpoint of `step`, which must be whole, the best in place of the earlier one."""
         before, self.best = self.best, Best(step, score, self._measured_by, unscheduled)
         write_best(self._root, self.best)
         if before and before.step != step and self._comparable(before):
@@ -105,7 +108,10 @@ class Checkpoints:
         return not differing(best.measured_by, self._measured_by)
 
     def _save_and_prune(self, step: int, save_verls_files: Callable[[], None], scheduled: bool) -> None:
-        """verl would delete the best weights, and the previous ones while its tracker still names them."""
+        """Save, and prune here in verl's place.
+
+        verl would delete the best weights, and the previous ones while its tracker still names them.
+        """
         trainer = self._config.trainer
         if self._most_kept > 1 and scheduled:  # as verl does, to make room
             self._prune(self._most_kept - 1)

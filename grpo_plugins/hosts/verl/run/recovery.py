@@ -97,7 +97,10 @@ class RecoveringTrainer(PPOTrainer):
         self._checkpoints.save(self.global_steps, super()._save_checkpoint, scheduled)
 
     def keep_if_best(self, validation: dict[str, float]) -> None:
-        """verl saves before it validates, so a step that turns out to be the best may have no checkpoint yet."""
+        """Mark this step as the best if it is.
+
+        verl saves before it validates, so a step that turns out to be the best may have no checkpoint yet.
+        """
         step, checkpoints, score = self.global_steps, self._checkpoints, validation_score(validation)
         saves = self.config.trainer.save_freq > 0 and not self.config.trainer.get("val_only")
         if not saves or not step or score is None or not checkpoints.is_best(score):

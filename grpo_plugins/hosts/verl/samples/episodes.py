@@ -20,7 +20,7 @@ class Output(NamedTuple):
     own: np.ndarray
     """Whether the model sampled the token."""
     advantages: np.ndarray | None = None
-    """NaN on a token that is not trained on."""
+    """Each token's advantage, which is NaN on a token that is not trained on."""
 
 
 def prompt_text(messages: Sequence[Mapping[str, Any]]) -> str:
@@ -30,7 +30,7 @@ def prompt_text(messages: Sequence[Mapping[str, Any]]) -> str:
 
 
 def episode_row(tokenizer: Any, outputs: Sequence[Output], reported: Mapping[str, Any], **known: Any) -> Row:
-    """`known` has the row's fields that its tokens do not give."""
+    """Return an episode as a row. `known` has the row's fields that its tokens do not give."""
     advantages = [output.advantages for output in outputs if output.advantages is not None]
     known = {name: _storable(value) if isinstance(value, str) else value for name, value in known.items()}
     parts = {str(name): value for name, value in reported.items() if name != "score" and value is not None}
@@ -72,7 +72,10 @@ def _mean(advantages: np.ndarray) -> float | None:
 
 
 def _part(value: Any) -> Any:
-    """A number stays one. Anything else becomes text, which can be shortened."""
+    """Return a part of the reward as it is stored.
+
+    A number stays one, and anything else becomes text, which can be shortened.
+    """
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, int):
         return value
@@ -82,5 +85,5 @@ def _part(value: Any) -> Any:
 
 
 def _storable(text: str) -> str:
-    """UTF-8 has no place for half of a surrogate pair."""
+    """Return a text without any half of a surrogate pair, for which UTF-8 has no place."""
     return text.encode(errors="backslashreplace").decode()

@@ -56,7 +56,7 @@ class Candidate:
     """By its key in TransferQueue, each row's tag and fate."""
     learned_from: bool = False
     episodes: list[Row] | None = None
-    """None until the group is chosen, and read."""
+    """The group's episodes, or None until it has been chosen and read."""
 
 
 class Recorder:
@@ -68,7 +68,10 @@ class Recorder:
         self._secrets = Secrets(os.environ, flatten(OmegaConf.to_container(config)))
         self._chosen: list[Candidate] = []
         self._failed: dict[str, FailedSamples] = {}
-        """By uid. Under an asynchronous trainer the rest of the group may arrive some steps later."""
+        """The failed samples, by uid.
+
+        Under an asynchronous trainer the rest of the group may arrive some steps later.
+        """
         self._ended: set[str] = set()
         if config.run_dir and not config.trainer.get("val_only"):
             set_aside_after(self._folder, resumed_step)
@@ -81,7 +84,7 @@ class Recorder:
 
     @_never_fatal()
     def add_learned(self, batch: KVBatchMeta, rewards: torch.Tensor, estimate: Estimate) -> None:
-        """Call it once the advantages are stored. All three arguments are in one order."""
+        """Add the learner's groups, once their advantages are stored. All three arguments are in one order."""
         if not self._on:
             return
         flags = (each.tolist() for each in (rewards, estimate.rewarded, estimate.scored, estimate.muted))
@@ -100,7 +103,10 @@ class Recorder:
 
     @_never_fatal()
     def add_dropped(self, reasons: Mapping[str, str], tags: Mapping[str, dict]) -> None:
-        """`reasons` is by uid, and `tags` has at least those groups' rows, which are about to be cleared."""
+        """Add groups that were dropped.
+
+        `reasons` is by uid, and `tags` has at least those groups' rows, which are about to be cleared.
+        """
         if not self._on:
             return
         self._ended.update(reasons)
@@ -140,7 +146,7 @@ class Recorder:
             self._read(unread)
 
     def _read(self, groups: Mapping[str, Candidate]) -> None:
-        """All in one request. The groups come from one batch, so either all have advantages or none has."""
+        """Read these groups in one request. They come from one batch, so either all have advantages or none has."""
         rows = {key: row for group in groups.values() for key, row in group.rows.items()}
         stored = _stored(rows)
         learned = all(group.learned_from for group in groups.values())
@@ -184,7 +190,10 @@ class Recorder:
 
 
 def choose(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Each kind in turn, from the source that has had the fewest. Among equals the earliest is taken."""
+    """Choose the groups to store: each kind in turn, from the source that has had the fewest.
+
+    Among equals the earliest is taken.
+    """
     order = {kind: place for place, kind in enumerate(get_args(Kind))}
     kinds, sources = Counter[str](), Counter[str]()
     left, chosen = list(candidates), list[Candidate]()

@@ -21,14 +21,17 @@ def with_hint(messages: Messages, hint: str) -> Messages:
 
 
 class HintedPrompts:
-    """It templates each distinct prompt and hint once, so make one for each step."""
+    """Adds hints to prompts. It templates each distinct prompt and hint once, so make one for each step."""
 
     def __init__(self, tokens_of: Callable[[Messages], list[int]]) -> None:
         self._tokens_of = tokens_of
         self._known: dict[str, list[int]] = {}
 
     def of(self, prompt: list[int], messages: Messages, hint: str) -> list[int]:
-        """`prompt` may hold more than the messages do, such as the tools' schemas or an episode's earlier turns."""
+        """Return a prompt's tokens with the hint in them.
+
+        `prompt` may hold more than the messages do, such as the tools' schemas or an episode's earlier turns.
+        """
         if any(not isinstance(each["content"], str) and _has_media(each["content"]) for each in messages):
             raise DataError("A teacher's hint cannot be added to a multimodal prompt.")
         if not hint:

@@ -32,12 +32,18 @@ def with_teacher_as_model(config: DictConfig, path: str) -> DictConfig:
 
 
 def mismatches(name: str, student: Any, teacher: Any) -> Iterator[str]:
-    """Both models are verl's model configs. `name` is the setting that names the teacher."""
+    """Yield the ways in which a teacher does not fit the student.
+
+    Both models are verl's model configs. `name` is the setting that names the teacher.
+    """
     return vocabulary_problems(name, (student.tokenizer, teacher.tokenizer), (student.hf_config, teacher.hf_config))
 
 
 def input_mismatches(name: str, student: Any, teacher: Any) -> Iterator[str]:
-    """A teacher on the learner's GPUs also gets the positions and images that were prepared for the student."""
+    """Refuse a teacher that cannot read the student's inputs.
+
+    A teacher on the learner's GPUs also gets the positions and images that were prepared for the student.
+    """
     if type(student.processor) is not type(teacher.processor):
         yield (
             f"{name} and the student prepare images and positions differently, or only one of them reads images. "

@@ -26,7 +26,7 @@ from grpo_plugins.hosts.verl.teacher.model import input_mismatches, mismatches, 
 
 
 class Teacher:
-    """It is `grpo.teacher.model`, or else the actor itself. Making one loads it on the workers."""
+    """The teacher: `grpo.teacher.model`, or else the actor itself. Making one loads it on the workers."""
 
     def __init__(self, config: DictConfig, method: Method, workers: Any) -> None:
         path, self._method, self._workers = method.config.teacher.model, method, workers
@@ -80,7 +80,10 @@ class Teacher:
 
     @contextmanager
     def _hinted_copies(self, stored: StoredRows, rows: Tensor, hints: list[str]) -> Iterator[StoredRows]:
-        """A row goes without its hint if that would not fit the teacher's context."""
+        """Yield copies of the rows with their hints.
+
+        A row goes without its hint if that would not fit the teacher's context.
+        """
         unchanged = ("responses", "response_mask", "loss_mask", "grpo_temperature", "grpo_wording")
         data = stored.fetch("prompts", "raw_prompt", "position_ids", *unchanged, rows=rows)
         columns = {name: data[name].unbind() for name in ("prompts", "position_ids", *unchanged)}

@@ -10,7 +10,7 @@ HEAD_ONLY_TYPES = ("qwen3_5", "qwen3_vl")
 MODEL_TYPES = (*PLAIN_TYPES, *HEAD_ONLY_TYPES)
 """Architectures whose logits are a product with the LM head, which `final_logit_softcapping` may then bound."""
 MEGATRON_TYPES = tuple(name for name in PLAIN_TYPES if not name.startswith("gemma"))
-"""Those for which Megatron-Bridge builds megatron-core's plain output layer."""
+"""The architectures for which Megatron-Bridge builds megatron-core's plain output layer."""
 
 ATTENTION = "grpo_packed"
 REPLACEABLE_ATTENTION = ("sdpa", "flash_attention_2", ATTENTION)

@@ -85,7 +85,10 @@ class Head:
     def __init__(
         self, labels: Tensor, temperatures: Tensor, entropy: bool, compiled: bool, frugal: bool, group: Any = None
     ) -> None:
-        """`group` is the ranks that each hold an equal part of the vocabulary, if it is split."""
+        """Hold what the head needs.
+
+        `group` is the ranks that each hold an equal part of the vocabulary, if it is split.
+        """
         self.group = group if group is not None and group.size() > 1 else None
         self.labels, self.scales = labels, 1 / temperatures.float()
         self.entropy, self.compiled = entropy, compiled
