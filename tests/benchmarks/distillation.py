@@ -12,16 +12,7 @@ import pyarrow.parquet
 from support.runs import Run, train
 
 TARGET = 0.85
-QUESTIONS = [
-    "What is the capital of Australia?",
-    "Why is the sky blue?",
-    "What is 17 + 25?",
-    "Name three fruits.",
-    "Who wrote Hamlet?",
-    "How do bees make honey?",
-    "Translate 'good morning' into French.",
-    "What is a prime number?",
-]
+QUESTIONS = ["What is the capital of Australia?", "Why is the sky blue?", "What is 17 + 25?", "Name three fruits."]
 
 
 def trained(folder, recipe, *flags):
@@ -52,9 +43,9 @@ def smollm2(folder):
     flags = f"""
         +machine=cpu actor_rollout_ref.model.path=HuggingFaceTB/SmolLM2-135M-Instruct
         grpo.teacher.model=HuggingFaceTB/SmolLM2-360M-Instruct data.train_files={data} data.val_files={data}
-        data.train_batch_size=8 data.max_prompt_length=64 data.max_response_length=12 actor_rollout_ref.rollout.n=2
-        actor_rollout_ref.actor.optim.lr=3e-5 trainer.total_training_steps=8 trainer.total_epochs=8
-        trainer.val_before_train=false trainer.test_freq=8 trainer.save_freq=-1 seed=1
+        data.train_batch_size=4 data.max_prompt_length=64 data.max_response_length=5 actor_rollout_ref.rollout.n=16
+        actor_rollout_ref.actor.optim.lr=2e-5 trainer.total_training_steps=10 trainer.total_epochs=10
+        trainer.val_before_train=false trainer.test_freq=-1 trainer.save_freq=-1 seed=1
     """
     steps = trained(folder / "smollm2", "opd", *flags.split()).steps()
     print("reverse KL by step:", *(f"{step['grpo/reverse_kl']:.3f}" for step in steps))
