@@ -53,7 +53,8 @@ def test_a_host_learns_which_options_are_passed_on():
     assert passed_on == {"grpo.options.ppo.clip_low": 0.2, "grpo.options.ppo.dual_clip": None}
 
 
-def test_no_built_in_depends_on_anothers_options():
+def test_only_teacher_weight_takes_another_built_ins_options():
+    assert clip_options(under("rlsd"), "high") == {"grpo.options.ppo.clip_high": 0.28}
     for kind in ("loss", "estimator"):
-        for name in installed().names(kind) - {"decoupled"}:  # which has no default to run on
+        for name in installed().names(kind) - {"teacher_weight", "decoupled"}:  # this has no default to run on
             assert rehearse(under("grpo", **{kind: name})).passed_on == {}, name

@@ -99,7 +99,7 @@ def overrides():
 def imported_functions():
     found = {}
     for node in _nodes(modules().values(), ast.ImportFrom):
-        if node.module.split(".")[0] == "verl" and "megatron" not in node.module:
+        if node.module.split(".")[0] == "verl" and not re.search("megatron|mcore", node.module):
             for alias in node.names:
                 if _is_written(member := getattr(__import__(node.module, fromlist=[alias.name]), alias.name)):
                     found[f"{node.module}.{alias.name}"] = _call_and_result(_definition(member))
@@ -136,14 +136,21 @@ def private_names():
     return {name: " | ".join(sorted(found[name])) for name in used & found.keys()}
 
 
-def missing_attributes(ours):
-    """What one of our subclasses reads on `self`, though neither it nor verl provides it."""
-    classes = [base for base in ours.__mro__ if base.__module__.startswith(("verl.", "grpo_plugins."))]
-    reading = [_tree(base) for base in classes if not _is_verls(base)]
-    # A bare annotation of ours only tells mypy what verl is expected to set.
-    promised = {node.target.id for node in _nodes(reading, ast.AnnAssign) if not node.value and node.simple}
-    verls = _defined_in([_tree(base) for base in classes if _is_verls(base)])
-    return {node.attr for node in _on_self(reading)} - verls - (_defined_in(reading) - promised) - set(dir(ours))
+def missing_attributes():
+    """For each of our classes and mixins, what it reads on `self` though no class that is built with it provides it."""
+    provided = defaultdict(set)
+    # Some attributes are set from outside, on an object of ours.
+    attributes = _nodes(modules().values(), ast.Attribute)
+    given = {node.attr for node in attributes if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) != "self"}
+    for whole in subclasses():
+        ours = [base for base in whole.__mro__ if base.__module__.startswith("grpo_plugins.")]
+        trees = [_tree(base) for base in ours]
+        # A bare annotation of ours only tells mypy what verl is expected to set.
+        promised = {node.target.id for node in _nodes(trees, ast.AnnAssign) if not node.value and node.simple}
+        verls = _defined_in([_tree(base) for base in whole.__mro__ if _is_verls(base)])
+        for base in ours:
+            provided[base] |= verls | (_defined_in(trees) - promised) | (promised & given) | set(dir(whole))
+    return {base.__name__: {node.attr for node in _on_self([_tree(base)])} - names for base, names in provided.items()}
 
 
 def _settings_used():
@@ -161,7 +168,7 @@ def _settings_used():
         for node in _nodes([tree], ast.Attribute):
             path = ast.unparse(node.value if node in called else node)
             found.add(path.replace("rollout_config.", "config.actor_rollout_ref.rollout.").partition("config.")[2])
-    return {key for key in found if KEY.fullmatch(key)}
+    return {key for key in found if KEY.fullmatch(key) and not key.endswith((".pt", ".tmp"))}  # those are files
 
 
 def unlisted_settings():

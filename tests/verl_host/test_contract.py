@@ -38,7 +38,7 @@ def test_what_we_override_import_call_and_read_is_as_on_record():
 
 
 def test_verl_provides_every_attribute_that_our_subclasses_read():
-    missing = {ours.__name__: contract.missing_attributes(ours) for ours in contract.subclasses()}
+    missing = contract.missing_attributes()
     assert len(missing) > 10
     assert {name: attributes for name, attributes in missing.items() if attributes} == {}
 

@@ -61,7 +61,7 @@ class EditedRequests:
         self._enough_groups = config.data.train_batch_size >= GROUPS_PER_REPLICA * replicas
 
     async def __call__(self, request_id: str, *, prompt_ids: list[int], sampling_params: dict, **rest: Any) -> Any:
-        params = self._params
+        params: dict[str, Any] = self._params
         if sample := REQUESTER.get(None):
             request_id = self._id_for(sample, request_id, len(prompt_ids))
             if sample.seed is not None:
