@@ -6,6 +6,9 @@ data:
   val_files: ${grpo_toy:toy_agent,val.parquet}
   max_response_length: 48
 actor_rollout_ref:
+  actor:
+    optim:
+      lr: 4.0e-4
   model:
     path: ${grpo_toy:toy_agent,model}
   rollout:
