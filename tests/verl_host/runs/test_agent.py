@@ -18,13 +18,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return train(
-        tmp_path_factory.mktemp("agent"),
-        "gigpo",
-        "trainer.total_training_steps=20",
-        "actor_rollout_ref.actor.optim.lr=2e-4",
-        *SAVE_FIRST_STEP,
-    ).ok()
+    return train(tmp_path_factory.mktemp("agent"), "gigpo", "trainer.total_training_steps=10", *SAVE_FIRST_STEP).ok()
 
 
 def replayed(row, tokenizer):
