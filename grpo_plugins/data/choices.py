@@ -10,7 +10,7 @@ from grpo_plugins.data.settings import AnswerIs
 from grpo_plugins.errors import DataError
 
 LETTER_COLUMNS = tuple(f"{prefix}{letter}" for prefix in ("", "option_", "choice_") for letter in "abcdefghij")
-_ASK_FOR_A_LETTER = "The answer is the letter of the right option."
+ASK_FOR_A_LETTER = "The answer is the letter of the right option."
 _LABEL = re.compile(r"\(?([A-Za-z])\s?[).:]\s*")
 
 
@@ -32,7 +32,7 @@ def with_options(options: Any, answer: str, answer_is: AnswerIs | None) -> tuple
     if not 1 < len(texts) <= len(ascii_uppercase):
         raise DataError(f"the options must be a list of 2 to 26 texts, not {options!r:.60}.")
     lines = [f"{letter}. {text}" for letter, text in zip(ascii_uppercase, texts, strict=False)]
-    return "\n".join([*lines, _ASK_FOR_A_LETTER]), _letters(answer, labels, texts, answer_is)
+    return "\n".join([*lines, ASK_FOR_A_LETTER]), _letters(answer, labels, texts, answer_is)
 
 
 def is_letter(answer: str) -> bool:

@@ -43,7 +43,7 @@ _CONTEXT = Field(("context", "body", "passage", "story", "table"), "--context-co
 _OPTIONS = Field(("options", "choices", "answer_choices"), "--options-column", required=False)
 _TOTAL = re.compile(r"(?:grand |sub)?total:?|sum:?|average:?", re.IGNORECASE)
 _REPLACED = "Instructions on the answer's format were replaced"
-_ASK_FOR_TRUE_OR_FALSE = "The answer is True or False."
+ASK_FOR_TRUE_OR_FALSE = "The answer is True or False."
 _MOST_REMEMBERED_CONSTRAINTS = 100_000
 _TRUTH_ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str)
 
@@ -125,7 +125,7 @@ class MathReader(TaskReader):
             self._changes.setdefault("Decimal commas were read", f"{answer} for {number}")
             answer = number
         elif answer in ("True", "False") and self._instruction and "false" not in question.lower():
-            problem = f"{question}\n\n{_ASK_FOR_TRUE_OR_FALSE}"
+            problem = f"{question}\n\n{ASK_FOR_TRUE_OR_FALSE}"
         if flaw := reference_flaw(answer):
             raise DataError(flaw)
         content = f"{problem}\n\n{self._instruction}" if self._instruction else problem

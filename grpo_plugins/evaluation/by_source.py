@@ -9,12 +9,16 @@ import pyarrow as pa
 from grpo_plugins.core.sources import Sources, source_finder
 from grpo_plugins.data.settings import Task
 from grpo_plugins.errors import ConfigError
-from grpo_plugins.evaluation.problems import SOURCE_COLUMN, read_problems
+from grpo_plugins.evaluation.problems import DEFAULT_WORDING, SOURCE_COLUMN, WordingFor, read_problems
 from grpo_plugins.evaluation.references import require_math
 
 
 def read_by_source(
-    files: Sequence[Path], sources: Sources, task_of: Callable[[Path], str], tasks: Sequence[str]
+    files: Sequence[Path],
+    sources: Sources,
+    task_of: Callable[[Path], str],
+    tasks: Sequence[str],
+    wording_for: WordingFor = DEFAULT_WORDING,
 ) -> tuple[dict[str, pa.Table], list[str]]:
     """A table for each source, and notes. `task_of` names the reward that suits a file that is in no source."""
     by_source, source_of = defaultdict(list), source_finder(sources)
@@ -23,7 +27,7 @@ def read_by_source(
     tables, notes, labels = {}, list[str](), set[str]()
     for name, found in by_source.items():
         task = Task.__members__.get(str(sources[name].reward))
-        table, more = read_problems(found, task)
+        table, more = read_problems(found, task, wording_for)
         if all(map(source_of, found)):  # they are named as in the run's validation
             table = table.drop_columns(SOURCE_COLUMN).append_column(SOURCE_COLUMN, pa.repeat(name, len(table)))
         elif task == Task.math:

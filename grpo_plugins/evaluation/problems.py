@@ -4,8 +4,9 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ from grpo_plugins.data.instructions import other_format_asked
 from grpo_plugins.data.overlap import Problem, overlap_lines
 from grpo_plugins.data.prepare import convert
 from grpo_plugins.data.records import Tally
-from grpo_plugins.data.settings import PrepareSettings, Task
+from grpo_plugins.data.settings import MATH_INSTRUCTION, PrepareSettings, Task
 from grpo_plugins.data.sources import read_file
 from grpo_plugins.data.tasks import USUAL_NAMES
 from grpo_plugins.data.unanswerable import reference_flaw
 from grpo_plugins.errors import ConfigError, DataError
+from grpo_plugins.evaluation.wording import Wording, wording_of
 
 SOURCE_COLUMN = "eval_source"
 """The column that names a row's source in the results.
@@ -36,6 +38,9 @@ _ID = re.compile(
     re.IGNORECASE,
 )
 Rows = list[dict[str, Any]]
+WordingFor = Callable[[Task | None], Wording]
+"""Gives the wording for a reward's task. It is called only if a file has to be converted."""
+DEFAULT_WORDING: WordingFor = partial(wording_of, ())
 
 
 def task_of(path: Path) -> Task:
@@ -51,10 +56,14 @@ def _task_of_row(row: dict[str, Any]) -> Task:
     return Task.constraints if "instruction_id" in str(row) else Task.math
 
 
-def read_problems(files: Sequence[Path], task: Task | None) -> tuple[pa.Table, list[str]]:
+def read_problems(
+    files: Sequence[Path], task: Task | None, wording_for: WordingFor = DEFAULT_WORDING
+) -> tuple[pa.Table, list[str]]:
     """The problems, and notes on how they were read. `task` is None under a reward function that is not ours."""
     notes: list[str] = []
-    by_file = {path: _distinct(_read(path, task, notes), path, task, notes) for path in dict.fromkeys(files)}
+    by_file = {
+        path: _distinct(_read(path, task, wording_for, notes), path, task, notes) for path in dict.fromkeys(files)
+    }
     files_with = Counter(source for rows in by_file.values() for source in {row["data_source"] for row in rows})
     short_names = Counter(map(_short_name, by_file))
     problems = []
@@ -86,7 +95,7 @@ def _short_name(path: Path) -> str:
     return path.stem
 
 
-def _read(path: Path, task: Task | None, notes: list[str]) -> Rows:
+def _read(path: Path, task: Task | None, wording_for: WordingFor, notes: list[str]) -> Rows:
     """Return a file's problems.
 
     A file in verl's format keeps its prompts, as in training, unless our reward could not score the responses.
@@ -99,10 +108,14 @@ def _read(path: Path, task: Task | None, notes: list[str]) -> Rows:
         )
     try:
         if not isinstance(first.get("prompt"), list) or not isinstance(first.get("reward_model"), dict):
-            return _prepared(path, held, task, notes)
+            return _prepared(path, held, wording_for(task), notes)
         rows = [{"data_source": None, **record.values} for record in read_file(path, _HEADER, column_lists=True)]
         if task and not all(_suits(row, task) for row in rows):
-            return _prepared(path, held, task, notes)
+            wording = wording_for(task)
+            # Only an instruction replaces the file's request for an answer that our reward cannot read.
+            if task == Task.math and not wording.instruction:
+                wording = Wording(MATH_INSTRUCTION, wording.system_prompt, is_the_runs=False)
+            return _prepared(path, held, wording, notes)
         if task == Task.math:
             rows = _answerable(rows, path, notes)
     except DataError as error:
@@ -126,16 +139,21 @@ def _suits(row: dict[str, Any], task: Task) -> bool:
     return isinstance(truth, str | None) and not other_format_asked(row.get("prompt"))
 
 
-def _prepared(path: Path, held: Task, task: Task | None, notes: list[str]) -> Rows:
-    """Read a file as `prepare` would. `held` is the kind of data in the file, and `task` the reward's."""
-    settings = PrepareSettings(task=held, skip_bad_rows=True, keep_repeats=True)
-    if task is None and settings.task == Task.math:
-        settings = replace(settings, instruction="")
-        notes.append(f"{path}: no instruction was added to the questions, since the reward function is not ours.")
+def _prepared(path: Path, held: Task, wording: Wording, notes: list[str]) -> Rows:
+    """Read a file as `prepare` would. `held` is the kind of data in the file."""
+    if held == Task.constraints:
+        wording = replace(wording, instruction="")
+    settings = PrepareSettings(
+        task=held,
+        instruction=wording.instruction if held == Task.math else None,
+        system_prompt=wording.system_prompt,
+        skip_bad_rows=True,
+        keep_repeats=True,
+    )
     conversion, batches = convert(str(path), settings)
     rows = pa.Table.from_batches(batches).to_pylist()
     _refuse_if_most(conversion.unusable, len(rows))
-    notes += _about(path, conversion.how_read())
+    notes += _about(path, [*conversion.how_read(), wording.note])
     # The task's name says only that the row had no source of its own.
     return [row | {"data_source": None} if row["data_source"] == settings.task else row for row in rows]
 

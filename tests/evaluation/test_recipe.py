@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from support.settings import configured
 
 from grpo_plugins.cli.evaluate import evaluate
-from grpo_plugins.data.settings import Task
+from grpo_plugins.data.prepare import prepare_dataset
+from grpo_plugins.data.settings import MATH_INSTRUCTION, PrepareSettings, Task
 from grpo_plugins.errors import ConfigError, DataError
 from grpo_plugins.evaluation.references import require_math
 from grpo_plugins.evaluation.results import problem_digests
@@ -191,6 +192,60 @@ def test_runs_that_sample_in_different_ways_are_not_evaluated_so(make_run, data,
     make_run(f"{CLUSTER} {ROLLOUT}.temperature=1.2", name="sweep/hot/seed-1")
     with pytest.raises(ConfigError, match="cold/seed-1 and hot/seed-1 were trained with different temperature"):
         engines(tmp_path / "sweep", data)
+
+
+def worded(data, name, **options):
+    out = data.with_name(f"{name}.parquet")
+    prepare_dataset(str(data), out, PrepareSettings(task="math", val_fraction=0, **options))
+    return out
+
+
+def asked(folder):
+    """The messages of the one problem that verl would be given."""
+    (file,) = folder.glob("verl/problems*.parquet")
+    (prompt,) = pq.read_table(file)["prompt"].to_pylist()
+    return [message["content"] for message in prompt]
+
+
+def test_raw_problems_are_worded_as_a_sweep_was_trained_and_the_results_say_so(make_run, data, tmp_path):
+    brief = worded(data, "brief", instruction="Box it .", system_prompt="Add .")
+    make_run(f"{CLUSTER} data.train_files={brief}", name="sweep/brief/seed-1")
+    plain = make_run(f"{CLUSTER} data.train_files={worded(data, 'plain')}", name="plain")
+    response = {"uid": "a", "source": "sums", "score": 1, "acc": 1, "length": 1, "truncated": False, "failed": False}
+
+    def results(name):
+        (out := tmp_path / "evals" / name).mkdir(parents=True)
+        evaluation = Evaluation(find_subjects(str(tmp_path / name))[0], EvalSettings(files=(data,), n=1), out)
+        (engine,) = evaluation.checked_engines(prepare_launch)
+        for path in engine.generations.values():
+            path.write_text(json.dumps(response) + "\n")
+        return asked(out), evaluation.write_results(engine)
+
+    messages, ours = results("sweep")
+    assert messages == ["Add .", "What is 1 + 1 ?\n\nBox it ."]
+    assert "`Box it .` and the system prompt `Add .`, as in the training data" in str(ours["base"]["notes"])
+    messages, theirs = results("plain")
+    assert messages == [f"What is 1 + 1 ?\n\n{MATH_INSTRUCTION}"]
+    contents = [each["sources"]["sums"]["content"] for each in (ours["base"], ours["brief/seed-1"], theirs[""])]
+    assert contents[0] == contents[1] != contents[2]
+
+    plain.rename(tmp_path / "sweep/plain")
+    with pytest.raises(ConfigError, match=r"(?s)word raw problems differently.*brief/seed-1: .*Box it"):
+        engines(tmp_path / "sweep", data)
+    assert Evaluation(find_subjects(str(tmp_path / "sweep"))[0], EvalSettings(files=(brief,), n=1), tmp_path)
+
+
+def test_only_data_for_the_same_reward_lends_its_wording(make_run, data, tmp_path):
+    sums, other = worded(data, "own", instruction="Box it ."), worded(data, "other", instruction="Write code .")
+    run = make_run(f"{CLUSTER} data.train_files={other} reward.custom_reward_function.name=code")
+    engines(run, data, task="math")
+    assert asked(tmp_path) == [f"What is 1 + 1 ?\n\n{MATH_INSTRUCTION}"]
+    (tmp_path / "verl/problems.parquet").unlink()
+    run = make_run(CLUSTER.replace("+task=math ", ""), name="mixture")
+    with (run / "config.yaml").open("a") as file:
+        file.write(f"sources: {{a: {{files: {sums}, reward: math}}, b: {{files: {other}, reward: code}}}}")
+    engines(run, data)
+    assert asked(tmp_path) == ["What is 1 + 1 ?\n\nBox it ."]
 
 
 def test_a_toy_run_finds_its_files_after_their_folder_has_gone(make_run):

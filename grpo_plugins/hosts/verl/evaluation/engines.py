@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from grpo_plugins.core.sources import sources_of
 from grpo_plugins.data.settings import Task
 from grpo_plugins.errors import ConfigError
 from grpo_plugins.evaluation.by_source import read_by_source
-from grpo_plugins.evaluation.problems import overlap_notes, read_problems
+from grpo_plugins.evaluation.problems import WordingFor, overlap_notes, read_problems
 from grpo_plugins.evaluation.references import require_math
 from grpo_plugins.evaluation.results import UNFINISHED, problem_digests, write_results
 from grpo_plugins.evaluation.settings import EvalSettings
@@ -28,6 +28,7 @@ from grpo_plugins.hosts.verl.evaluation.recipe import (
     sampling_of,
     task_for,
 )
+from grpo_plugins.hosts.verl.evaluation.wording import shared_wording
 from grpo_plugins.hosts.verl.launch import Launch
 from grpo_plugins.hosts.verl.reward_plugins import selected_reward
 from grpo_plugins.hosts.verl.settings import get
@@ -69,7 +70,8 @@ class Evaluation:
             self._subjects = {label: subject.as_shards() for label, subject in subjects.items()}
         self._recipes = {label: EvaluationRecipe(subject, settings) for label, subject in self._subjects.items()}
         first = next(iter(self._recipes.values()))
-        self._problems, self._notes = _read(settings.files, first, given_data)
+        wording_for = cache(partial(shared_wording, subjects))
+        self._problems, self._notes = _read(settings.files, first, given_data, wording_for)
         tables = list(self._problems.values())
         self._count = sum(map(len, tables))
         self._digests = {source: digest for table in tables for source, digest in problem_digests(table).items()}
@@ -137,11 +139,13 @@ class Evaluation:
         return {"n": self._n, "sampling": sampling_of(config), "reward": _reward_name(config), "made_from": inputs}
 
 
-def _read(files: Sequence[Path], recipe: EvaluationRecipe, given: bool) -> tuple[dict[str, pyarrow.Table], list[str]]:
+def _read(
+    files: Sequence[Path], recipe: EvaluationRecipe, given: bool, wording_for: WordingFor
+) -> tuple[dict[str, pyarrow.Table], list[str]]:
     """The problems by the source that scores them, or all under "", and notes on how they were read."""
     if recipe.sources:
-        return read_by_source(files, recipe.sources, lambda file: task_for([file]), members("task"))
-    problems, notes = read_problems(files, recipe.task)
+        return read_by_source(files, recipe.sources, lambda file: task_for([file]), members("task"), wording_for)
+    problems, notes = read_problems(files, recipe.task, wording_for)
     if recipe.task == Task.math and given and not recipe.reward_was_chosen:
         require_math(problems, members("task"))
     return {"": problems}, notes
