@@ -4,12 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from grpo_plugins.provenance import SECRET_VARIABLE, is_secret
+
 # Controls other than the tab and the newline, marks that reorder text, and halves of surrogate pairs.
 _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_SECRET_VARIABLE = re.compile(r"(.*_)?((API)?KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)", re.IGNORECASE)
-_SECRET_SETTING = re.compile(
-    r".*[._](api_?key|password|secret|authorization|(access|auth|api|hf)_token)", re.IGNORECASE
-)
 _LOGIN_IN_ADDRESS = r"(?<=://)[^/\s@:]{0,200}:[^/\s@]{1,200}(?=@)"
 SHORTEST_SECRET = 8
 """The length of the shortest secret. A shorter value, such as `EMPTY`, is more likely a word of the text."""
@@ -31,9 +29,9 @@ class Secrets:
 
     def __init__(self, variables: Mapping[str, str], settings: Mapping[str, Any]) -> None:
         """Find the secrets among the variables, and among the settings, which are by dotted key."""
-        values = [value for name, value in variables.items() if _SECRET_VARIABLE.fullmatch(name)]
+        values = [value for name, value in variables.items() if SECRET_VARIABLE.fullmatch(name)]
         values += [variables.get(str(name), "") for key, name in settings.items() if key.endswith("api_key_env")]
-        values += [str(value) for key, value in settings.items() if _SECRET_SETTING.fullmatch(key)]
+        values += [str(value) for key, value in settings.items() if is_secret(key)]
         stripped = {value.strip() for value in values}
         self._values = sorted((value for value in stripped if len(value) >= SHORTEST_SECRET), key=len, reverse=True)
 

@@ -38,6 +38,23 @@ def test_seeds_paths_logging_and_length_do_not_separate_runs(write_run, groups):
 
 
 @pytest.mark.parametrize(
+    "key",
+    [
+        "reward.custom_reward_function.reward_kwargs.auth_token",
+        "sources.chat.options.headers.Authorization",
+        "ray_kwargs.ray_init.runtime_env.env_vars.HF_TOKEN",
+        "ray_kwargs.ray_init.runtime_env.env_vars.AWS_SECRET_ACCESS_KEY",
+    ],
+)
+def test_a_secret_neither_separates_runs_nor_is_shown(write_run, groups, key):
+    for name in "ab":
+        write_run(f"runs/{name}", typed={key: f"hush-{name}"}, recipe="grpo")
+    assert groups("runs") == {"grpo": 2}
+    [page] = Path().glob("*.html")
+    assert "hush" not in page.read_text()
+
+
+@pytest.mark.parametrize(
     ("both", "second", "label"),
     [
         ({}, {f"{OPTIM}.lr": 1e-5}, "optim.lr=1e-05"),
