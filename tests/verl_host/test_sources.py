@@ -17,6 +17,7 @@ from verl.utils.dataset.rl_dataset import collate_fn
 from grpo_plugins import GrpoError
 from grpo_plugins.core.sources import sources_of, weights_of
 from grpo_plugins.evaluation.by_source import read_by_source
+from grpo_plugins.hosts.common.outcomes import prompt_columns
 from grpo_plugins.hosts.openrlhf.flags import launch_flags
 from grpo_plugins.hosts.verl.launch import prepare_launch
 from grpo_plugins.hosts.verl.rollout.reward_guard import GuardedRewardWorker
@@ -66,6 +67,15 @@ def test_a_plain_list_may_mix_files_whose_columns_and_types_differ():
     assert {len(column) for column in batch.values()} == {2} and len(mixed) == 40
     assert [each["ground_truth"] for each in batch["reward_model"]] == ["4", [1, 2]]
     assert list(batch["agent_name"]) == ["single_turn_agent"] * 2 and list(batch["data_source"]) == ["theirs"] * 2
+
+
+def test_one_files_column_does_not_hide_what_another_keeps_in_extra_info():
+    kept = {"rubric": "Be kind.", "agent_name": "only a note"}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows(1, extra_info=kept)), "kept.parquet")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows(1, rubric="Be brief.")), "own.parquet")
+    mixed = dataset(configured("+recipe=grpo data.train_files=[kept.parquet,own.parquet,pandas.parquet]"))
+    assert [prompt_columns(mixed[n])["rubric"] for n in range(3)] == ["Be kind.", "Be brief.", None]
+    assert mixed[0]["agent_name"] == "single_turn_agent"
 
 
 def test_files_that_verl_can_join_give_the_rows_that_it_would():

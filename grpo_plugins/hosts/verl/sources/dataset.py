@@ -55,7 +55,7 @@ class MixedFiles(RLHFDataset):
         firsts = [
             with_source(part[0], name) for part, name in zip(self._parts, self._sources, strict=True) if len(part)
         ]
-        self._blank = {column: None for row in firsts for column in row}
+        self._columns = list(dict.fromkeys(column for row in firsts for column in row))
         self._kept = np.arange(total := self._starts[-1])
         if 0 < max_samples < total:  # as verl chooses them
             chance = np.random.default_rng(config.seed)
@@ -67,8 +67,11 @@ class MixedFiles(RLHFDataset):
     def __getitem__(self, item: int) -> dict[str, Any]:
         number = int(self._kept[item])
         part = bisect_right(self._starts, number) - 1
-        row = self._blank | with_source(self._parts[part][number - self._starts[part]], self._sources[part])
-        if "agent_name" in row and row["agent_name"] is None:
+        own = with_source(self._parts[part][number - self._starts[part]], self._sources[part])
+        # Plugins look in extra_info for a column that a row lacks, and a blank would hide what is there.
+        extra = own["extra_info"] if isinstance(own.get("extra_info"), dict) else {}
+        row = {column: extra.get(column) for column in self._columns} | own
+        if "agent_name" in row and own.get("agent_name") is None:
             row["agent_name"] = self._default_loop
         return row
 
