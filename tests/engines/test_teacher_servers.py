@@ -36,10 +36,12 @@ def test_each_source_is_scored_by_its_own_server_and_needs_no_reward(tmp_path):
         teacher = f"key:{name},model_path:'{tmp_path / name}',num_replicas:1"
         inference = f"{server},prompt_length:64,response_length:6,load_format:auto"
         flags.append(f"+distillation.teacher_models.{name}={{{teacher},inference:{{{inference}}}}}")
-    trained = VllmRun(tmp_path, *flags)
+    flags += ["data.val_files=prompts.parquet", "trainer.val_before_train=false"]
+    trained = VllmRun(tmp_path, *flags, validate=True)
 
     trained.process.assert_on_loopback()
     assert len(trained.steps) == 2
+    assert set(trained.accuracies()) == {0} and not (tmp_path / "saved/best.json").exists()
     for number, step in enumerate(trained.steps, start=1):
         assert step["actor/grad_norm"] > 0
         assert step["grpo/failed_rows"] == step["grpo/reward"] == 0
