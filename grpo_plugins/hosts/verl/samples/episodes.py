@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from grpo_plugins.api.sample import message_text
+from grpo_plugins.hosts.verl.learner.lean.prefixes import common_length
 from grpo_plugins.inspection.samples import Row, Turn
 
 
@@ -50,7 +51,7 @@ def _turns(tokenizer: Any, outputs: Sequence[Output]) -> Iterator[Turn]:
 
     seen = None
     for output in outputs:
-        if seen is not None and len(news := output.prompt[_shared_start(seen, output.prompt) :]):
+        if seen is not None and len(news := output.prompt[common_length(seen, output.prompt) :]):
             yield Turn(by="environment", text=text(news))
         seen = np.concatenate([output.prompt, output.response])
         changes = np.flatnonzero(np.diff(output.own)) + 1
@@ -58,12 +59,6 @@ def _turns(tokenizer: Any, outputs: Sequence[Output]) -> Iterator[Turn]:
             advantage = None if output.advantages is None else _mean(output.advantages[start:stop])
             by: Any = "model" if output.own[start] else "environment"
             yield Turn(by=by, text=text(output.response[start:stop]), advantage=advantage)
-
-
-def _shared_start(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length
 
 
 def _mean(advantages: np.ndarray) -> float | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from grpo_plugins.api.draws import Messages
 from grpo_plugins.errors import DataError
+from grpo_plugins.hosts.verl.learner.lean.prefixes import common_length
 
 LANDMARK = 4
 """How many tokens before the hint's place identify it, together with the one after."""
@@ -37,8 +38,8 @@ class HintedPrompts:
         if not hint:
             return prompt
         plain, hinted = self._templated(messages), self._templated(with_hint(messages, hint))
-        start = _common_length(plain, hinted)
-        kept = _common_length(plain[start:][::-1], hinted[start:][::-1])
+        start = common_length(plain, hinted)
+        kept = common_length(plain[start:][::-1], hinted[start:][::-1])
         lead = min(start, LANDMARK)
         landmark = plain[start - lead : len(plain) - kept + 1]
         # A few-shot prompt may end each question with the same words.
@@ -59,11 +60,6 @@ class HintedPrompts:
 
 def _has_media(parts: Any) -> bool:
     return any(part["type"] != "text" for part in parts or ())
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    shorter = min(len(first), len(second))
-    return next((at for at in range(shorter) if first[at] != second[at]), shorter)
 
 
 def _places(part: list[int], whole: list[int]) -> list[int]:

@@ -27,14 +27,19 @@ def _unbound(jagged: Any) -> list[np.ndarray]:
     return np.split(jagged.values().cpu().numpy(), jagged.offsets()[1:-1].tolist())
 
 
+def common_length(first: np.ndarray | list[int], second: np.ndarray | list[int]) -> int:
+    """How many leading tokens are the same in both."""
+    shorter = min(len(first), len(second))
+    differences = np.flatnonzero(np.not_equal(first[:shorter], second[:shorter]))
+    return int(differences[0]) if len(differences) else shorter
+
+
 def by_prefix(rows: list[np.ndarray]) -> list[Branch]:
     """The rows in the order in which a walk through their tree meets them."""
     branches, before = [], np.arange(0)
     for number in sorted(range(len(rows)), key=lambda number: rows[number].tobytes()):
         row = rows[number]
-        overlap = min(len(row), len(before))
-        differences = (row[:overlap] != before[:overlap]).nonzero()[0]
-        shared = int(differences[0]) if len(differences) else overlap
+        shared = common_length(row, before)
         branches.append(Branch(number, shared, shared == len(before)))
         before = row
     return branches
