@@ -15,11 +15,13 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from support.models import random_model, save_setup
 from support.rig import Row, started
+from support.teacher_cases import with_teacher, with_verls_loss
 
 from grpo_plugins.hosts.verl.learner.lean.prefixes import repeated_share
 
@@ -41,9 +43,9 @@ FASTEST = {
 }
 
 
-def cpu_model():
-    """SmolLM2-135M's proportions, at 8M weights."""
-    shape = dict(vocab_size=8192, hidden_size=256, intermediate_size=688, num_hidden_layers=8, head_dim=64)
+def cpu_model(layers=8):
+    """SmolLM2-135M's proportions, at 8M weights. With 19 layers it has twice as many."""
+    shape = dict(vocab_size=8192, hidden_size=256, intermediate_size=688, num_hidden_layers=layers, head_dim=64)
     heads = dict(num_attention_heads=4, num_key_value_heads=2)
     return random_model("llama", **shape, **heads, tie_word_embeddings=True, initializer_range=0.02)
 
@@ -92,6 +94,18 @@ def system_workload(vocabulary, groups=4):
     return [Row(n, prompt, text(k=200), float(draw % 2), draw) for n, prompt in enumerate(prompts) for draw in range(8)]
 
 
+def with_teachers_scores(rows):
+    """verl's loss reads scores that its servers stored. Their values do not change the time."""
+    return [replace(row, stored={"teacher_logprobs": -torch.ones(len(row.prompt + row.response), 1)}) for row in rows]
+
+
+def distilling_in_verls_way(rig, trainer):
+    """verl has no teacher on the learner's devices, so ours goes through its pass for a reference model."""
+    trainer.use_reference_policy, trainer.ref_in_actor = True, False
+    trainer.ref_policy_wg = SimpleNamespace(compute_ref_log_prob=trainer.actor_rollout_wg.compute_teacher_log_prob)
+    with_verls_loss(rig, trainer, use_task_rewards=False)
+
+
 def distinct_share(rows):
     tokens = [np.array(row.prompt + row.response) for row in rows]
     return 1 - repeated_share(tokens)
@@ -136,6 +150,7 @@ def main():
         "untied": ("no ties, one update", 1, untied, []),
         "agent": ("agents with 8 turns", 1, agent_workload(model.config.vocab_size), []),
         "system": ("a long system prompt", 1, system_workload(model.config.vocab_size), []),
+        "teacher": ("a teacher of twice the size", 1, with_teachers_scores(untied), ["recipe=opd"]),
         "nothing": ("no ties, skip_dead_work=false", 1, untied, ["grpo.skip_dead_work=false"]),
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -156,6 +171,9 @@ def main():
             rig.learn(rig.learner(), untied[:8])  # allocates the optimiser's state
             for name in options.cases:
                 title, updates, batch, ours = cases[name]
+                if name == "teacher":
+                    save_setup(Path(folder, name), cpu_model(layers=19).bfloat16())
+                    ours = [*ours, f"grpo.teacher.model={folder}/teacher/model"]
                 # verl cuts mini-batches of 8 rows for each prompt, whatever an episode's turns.
                 size = f"{ACTOR}.ppo_mini_batch_size={len(batch) // 8 // updates}"
                 prompts = f"data.train_batch_size={len(batch) // 8}"
@@ -170,6 +188,10 @@ def main():
                     ]
                     flags += [f"{ACTOR}.use_kl_loss={name.startswith('kl')}"]
                     trainer = rig.learner(*flags, stock=True) if side == "stock" else rig.learner(*flags, *ours)
+                    if name == "teacher":
+                        with_teacher(rig, rig.learner(*flags, *ours) if side == "stock" else trainer)
+                        if side == "stock":
+                            distilling_in_verls_way(rig, trainer)
                     runs[side].setdefault(tokens, []).append(rig.learn(trainer, batch))
                 tokens = sum(len(row.prompt + row.response) for row in batch)
                 print(f"{title}: {len(batch)} rows, {tokens} tokens, of which {distinct_share(batch):.1%} are distinct")
