@@ -53,8 +53,9 @@ def test_a_host_learns_which_options_are_passed_on():
     assert passed_on == {"grpo.options.ppo.clip_low": 0.2, "grpo.options.ppo.dual_clip": None}
 
 
-def test_only_teacher_weight_takes_another_built_ins_options():
+def test_only_the_distillation_losses_take_another_built_ins_options():
     assert clip_options(under("rlsd"), "high") == {"grpo.options.ppo.clip_high": 0.28}
+    assert clip_options(under("grpo_opd"), "high") == {"grpo.options.ppo.clip_high": 0.2}
     for kind in ("loss", "estimator"):
-        for name in installed().names(kind) - {"teacher_weight", "decoupled"}:  # this has no default to run on
+        for name in installed().names(kind) - {"teacher_weight", "distill", "decoupled"}:  # the last has no defaults
             assert rehearse(under("grpo", **{kind: name})).passed_on == {}, name

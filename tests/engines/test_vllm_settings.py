@@ -12,6 +12,7 @@ from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
 from vllm import SamplingParams
 from vllm.config.lora import MaxLoRARanks
+from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
 
 from grpo_plugins.core.recipe_files import members
@@ -45,7 +46,7 @@ def test_our_copy_of_vllms_limits_is_right():
         lowest,
         highest,
     ]
-    with pytest.raises(ValueError, match="temperature"):
+    with pytest.raises(VLLMValidationError, match="temperature"):
         SamplingParams(temperature=highest + 0.01)
     assert max(get_args(MaxLoRARanks)) == VLLM_LORA_RANK
 
