@@ -15,9 +15,10 @@ endef
 demo: .venv/installed
 	$(BIN)/grpo-plugins train abc_grpo
 
-# Two at a time, the longest first.
+# Two at a time, the longest first. A suite that still waited for bubblewrap would lose its place.
 test: lint bubblewrap
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --output-sync test-engines test-verl test-runs test-trl test-openrlhf
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --output-sync --assume-old bubblewrap \
+		test-engines test-verl test-runs test-trl test-openrlhf
 
 test-runs: .venv/installed bubblewrap
 	$(BIN)/pytest tests/verl_host/runs
