@@ -1,4 +1,4 @@
-.PHONY: effects-quick effects-probes effects
+.PHONY: effects-quick effects-probes effects-verl effects
 
 EFFECTS = OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m benchmarks.effects
 
@@ -8,5 +8,8 @@ effects-quick: .venv/installed
 effects-probes: .venv/installed
 	$(EFFECTS) probes
 
+effects-verl: .venv/installed
+	$(EFFECTS) verl
+
 effects: .venv/installed
-	$(EFFECTS) training
+	$(EFFECTS) training $(if $(STUDIES),--studies $(STUDIES))

@@ -1,16 +1,17 @@
-"""The tables and plots of docs/effects.md. `make effects-quick`, `make effects-probes` and `make effects` run it."""
+"""The tables and plots of docs/effects.md. The targets of make/effects.mk run it."""
 
 import argparse
 from pathlib import Path
 
 import torch
-from benchmarks.effects import bandit, one_logit, plots, probes, results
-from benchmarks.effects.studies import SEEDS
+from benchmarks.effects import against_verl, bandit, one_logit, plots, probes, results
+from benchmarks.effects.studies import SEEDS, STUDIES
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.effects", description=__doc__)
-    parser.add_argument("part", choices=["quick", "probes", "training"])
+    parser.add_argument("part", choices=["quick", "probes", "training", "verl"])
+    parser.add_argument("--studies", nargs="+", choices=STUDIES, default=STUDIES, help="to train; all by default")
     parser.add_argument("--out", type=Path, default=Path("runs/effects"), help="finished runs there are kept")
     parser.add_argument("--seeds", type=int, choices=range(2, len(SEEDS) + 1), default=len(SEEDS))
     arguments = parser.parse_args()
@@ -24,8 +25,10 @@ def main():
         bandit.print_bandit()
     elif arguments.part == "probes":
         probes.print_probes()
+    elif arguments.part == "verl":
+        against_verl.print_comparison(arguments.out, SEEDS[: arguments.seeds])
     else:
-        results.report_training(arguments.out, SEEDS[: arguments.seeds])
+        results.report_training(arguments.out, arguments.studies, SEEDS[: arguments.seeds])
 
 
 main()

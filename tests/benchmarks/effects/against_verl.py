@@ -4,11 +4,21 @@ import json
 import subprocess
 import sys
 
+import numpy as np
+from benchmarks.effects.intervals import cell
 from benchmarks.effects.loop import Arm
+from benchmarks.effects.runs import trained
+from benchmarks.effects.studies import SORTING
 
 ROLLOUT = "actor_rollout_ref.rollout"
 ARM, RATE = Arm("grpo", prompts=32, group=4, steps=20), 1e-3
 SEEDS = (1, 2, 3, 4, 5)
+
+
+def print_comparison(out, loop_seeds):
+    loop = [trained(out, SORTING, ARM, RATE, seed)["steps"]["reward"] for seed in loop_seeds]
+    verl = [verl_rewards(out, seed) for seed in SEEDS]
+    print(f"Mean reward: {cell(np.mean(verl, 1), 3)} in verl, and {cell(np.mean(loop, 1), 3)} in the plain loop.")
 
 
 def verl_rewards(out, seed):

@@ -5,8 +5,7 @@ from functools import cached_property
 from itertools import islice
 
 import torch
-from benchmarks.effects.policy import Policy
-from benchmarks.effects.problems import BUDGET
+from benchmarks.effects.policy import Policy, entropy
 from omegaconf import OmegaConf
 
 from grpo_plugins import Method, Pool, Prompt
@@ -22,30 +21,39 @@ class Arm:
     steps: int
     changes: dict = field(default_factory=dict)
     """To the recipe's `grpo:` block."""
-    dtype: torch.dtype = torch.float32
-    """Of the learner's passes. Sampling and the optimiser are in float32."""
     problems: int | None = None
     """Train on this many problems only, so that a run has several epochs."""
 
     @cached_property
-    def method(self):
-        block = OmegaConf.merge(Method.from_recipe(self.recipe).config.model_dump(), self.changes)
-        return Method.from_config(block, response_budget=BUDGET)
+    def block(self):
+        return OmegaConf.merge(Method.from_recipe(self.recipe).config.model_dump(), self.changes)
 
 
 class Run:
-    def __init__(self, arm, rate, seed, folder, problems):
-        self.arm, self.problems, self.method = arm, problems, arm.method
-        self.policy = Policy(folder)
-        self.reference = Policy(folder) if self.method.parts.kl else None
+    def __init__(self, task, arm, rate, seed, teacher):
+        """`teacher()` gives a policy. It is called only if the method learns from one."""
+        self.task, self.problems, self.arm = task, task.training, arm
+        self.method = Method.from_config(arm.block, response_budget=task.budget)
+        self.policy = Policy(task.folder)
+        self.frozen = {}
+        """The other models that score each token, by the loss's name for their log-probs."""
+        if self.method.parts.kl:
+            self.frozen["ref_log_probs"] = Policy(task.folder)
+        if self.method.declares("teacher"):
+            self.frozen["teacher_log_probs"] = teacher()
         self.optimizer = torch.optim.AdamW(self.policy.weights.values(), rate, weight_decay=0.01, fused=True)
         self.luck = torch.Generator().manual_seed(seed)
-        self.seed, self.steps_done, self.count = seed, 0, arm.problems or len(problems.answers)
+        self.seed, self.steps_done, self.count = seed, 0, arm.problems or len(self.problems.truths)
         self.order = _shuffled_epochs(self.count, seed)
         self.history = torch.zeros(self.count, self.method.allocator.traits.history if self.method.allocator else 0)
         self.chooser = None
         if self.method.declares("chooses"):
             self.chooser = selection.PromptChooser(self.method, PromptHistory(selection.WIDTH))
+
+    def train(self):
+        """Each metric's values, by step."""
+        steps = [self.step() for _ in range(self.arm.steps)]
+        return {name: [step[name] for step in steps] for name in steps[0]}
 
     def step(self):
         """One rollout and its updates. Returns the step's metrics."""
@@ -56,18 +64,23 @@ class Run:
         if self.chooser:
             for group, number in enumerate(batch.tolist()):
                 self.chooser.record(_key(number), rows["reward"][rows["group"] == group].tolist())
-        columns = {"n_constraints": [1] * len(rows["group"])}
-        estimate = self.method.estimate(rows["reward"], rows["group"], rows["length"], columns=columns)
-        rows["advantage"] = estimate.advantages
+        estimate = self._estimate(rows, batch)
+        rows["advantage"] = token_advantages(estimate.per_turn, rows["tokens"] == self.policy.end, rows["mask"])
         metrics = {
             "rollouts": len(rows["group"]),
             "reward": rows["reward"].mean().item(),
-            "length": rows["length"].float().mean().item(),
-            "entropy": -(rows["sampler_log_probs"].sum() / rows["length"].sum()).item(),
+            "partial": ((rows["reward"] > 0) & (rows["reward"] < 1)).double().mean().item(),
+            "entropy": entropy(rows["sampler_log_probs"], rows["mask"]),
+            "turns": estimate.turns.counts.double().mean().item(),
             "tied": estimate.metrics["grpo/tied_share"],
-            "all_wrong": estimate.metrics["grpo/all_wrong_share"],
         }
         return metrics | {"clipped": self._learn(rows, self.problems.prompts[batch].flatten(0, 1))}
+
+    def _estimate(self, rows, batch):
+        scores = self.task.scores(self.problems, batch[rows["group"]], rows["tokens"])
+        columns = {name: [score[name] for score in scores] for name in scores[0]}
+        turns = {name: columns.pop(f"turn_{name}") for name in ("reward", "state") if f"turn_{name}" in columns}
+        return self.method.estimate(rows["reward"], rows["group"], rows["mask"].sum(1), columns=columns, turns=turns)
 
     def _chosen(self):
         def next_row():
@@ -90,24 +103,21 @@ class Run:
     def _sample(self, batch, counts):
         groups, draws = [], []
         for group, (number, count) in enumerate(zip(batch.tolist(), counts, strict=True)):
-            original, *rephrasings = self.problems.wordings[number]
+            original, *rephrasings = ([{"role": "user", "content": text}] for text in self.problems.wordings[number])
             wanted = self.method.draws(Prompt(original, self.arm.group, columns={"rephrasings": rephrasings}), count)
             groups += [group] * len(wanted)
             draws += wanted
-        groups = torch.tensor(groups)
-        prompts = self.problems.prompts[batch]
-        originals = groups * prompts.shape[1]
-        sampled_from = originals + torch.tensor([draw.wording for draw in draws])
-        used, prompt_of_row = sampled_from.unique(return_inverse=True)
+        groups, wordings = torch.tensor(groups), torch.tensor([draw.wording for draw in draws])
         temperatures = torch.tensor([draw.temperature or 1.0 for draw in draws])
-        responses = self.policy.sample(prompts.flatten(0, 1)[used], prompt_of_row, temperatures, BUDGET, self.luck)
+        responses = self.task.sample(self.policy, self.problems, batch[groups], wordings, temperatures, self.luck)
+        scores = self.task.scores(self.problems, batch[groups], responses.tokens)
         return {
             "group": groups,
-            "prompt": originals if self.method.declares("anchored") else sampled_from,
+            "prompt": groups * self.problems.prompts.shape[1] + (0 if self.method.declares("anchored") else wordings),
             "tokens": responses.tokens,
-            "length": responses.lengths,
+            "mask": responses.mask,
             "sampler_log_probs": responses.log_probs,
-            "reward": (responses.tokens == self.problems.answers[batch][groups]).all(1).double(),
+            "reward": torch.tensor([score["score"] for score in scores], dtype=torch.float64),
         }
 
     def _learn(self, rows, prompts):
@@ -117,37 +127,43 @@ class Run:
         mini_batches = [self._prepared(_take(rows, update_of_row == update)) for update in range(updates)]
         with torch.no_grad():
             for later in mini_batches[1:]:
-                later["old"] = self._log_probs(self.policy, prompts, later)
+                later["old"] = _log_probs(self.policy, prompts, later)
         clipped = sum(self._update(prompts, mini_batch) for mini_batch in mini_batches)
-        return clipped / rows["length"].sum().item()
+        return clipped / rows["mask"].sum().item()
 
     def _prepared(self, rows):
         """With each row's weight, and without the rows that have no gradient. One stays, so that a pass can run."""
-        rows["weight"] = self.method.weights(rows["length"], rows["group"])
-        if not self.reference:
-            needed = rows["advantage"] != 0
+        rows["weight"] = self.method.weights(rows["mask"].sum(1), rows["group"])
+        if not self.frozen:
+            needed = rows["advantage"].any(1)
             needed[0] |= ~needed.any()
             rows = _take(rows, needed)
-        width = rows["length"].max()
-        return rows | {name: rows[name][:, :width] for name in ("tokens", "sampler_log_probs")}
+        width = rows["mask"].nonzero()[:, 1].max() + 1
+        return {name: values[:, :width] if values.ndim == 2 else values for name, values in rows.items()}
 
     def _update(self, prompts, rows):
-        log_probs = self._log_probs(self.policy, prompts, rows)
+        log_probs = _log_probs(self.policy, prompts, rows)
         with torch.no_grad():
-            reference = self._log_probs(self.reference, prompts, rows) if self.reference else None
-        mask = torch.arange(log_probs.shape[1]) < rows["length"][:, None]
+            others = {name: _log_probs(model, prompts, rows) for name, model in self.frozen.items()}
+        others["rollout_log_probs"] = rows["sampler_log_probs"]
         old = rows.get("old", log_probs.detach())
-        loss, metrics = self.method.loss(
-            log_probs, old, rows["advantage"], mask, rows["weight"], reference, rows["sampler_log_probs"]
-        )
+        loss, metrics = self.method.loss(log_probs, old, rows["advantage"], rows["mask"], rows["weight"], **others)
         self.optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.policy.weights.values(), 1.0, foreach=True)
         self.optimizer.step()
-        return sum(metrics[f"grpo/clip_q{quadrant}"] for quadrant in (1, 2, 3, 4)) * mask.sum().item()
+        clipped = sum(share for name, share in metrics.items() if name.startswith(("grpo/clip_q", "grpo/clipped")))
+        return clipped * rows["mask"].sum().item()
 
-    def _log_probs(self, policy, prompts, rows):
-        return policy.log_probs(prompts, rows["prompt"], rows["tokens"], self.arm.dtype)
+
+def token_advantages(per_turn, is_end, mask):
+    """Each token gets its turn's advantage. An end token belongs to the turn that it ends."""
+    turn = is_end.cumsum(1) - is_end.long()
+    return per_turn.gather(1, turn * mask) * mask
+
+
+def _log_probs(policy, prompts, rows):
+    return policy.log_probs(prompts, rows["prompt"], rows["tokens"])
 
 
 def _take(rows, chosen):

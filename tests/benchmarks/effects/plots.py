@@ -2,12 +2,18 @@
 
 import numpy as np
 from benchmarks.effects.intervals import interval
-from benchmarks.effects.runs import KS
 from matplotlib.figure import Figure
 from PIL import Image
 
-COLOURS = ("#555555", "#0072b2", "#d55e00", "#009e73")
-STYLES = ("-", "--", "-.", ":")
+COLOURS = ("#555555", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
+STYLES = ("-", "--", "-.", ":", (0, (5, 1)), (0, (3, 1, 1, 1, 1, 1)))
+PANELS = {
+    "mdp_4": ("MDP-GRPO, G = 4", "reward"),
+    "clipping_sorting": ("16 updates a rollout, on sorting", "entropy"),
+    "distillation": ("Distillation", "reward"),
+    "turns": ("An agent's turns", "reward"),
+}
+"""For each study that is drawn: the title, and the metric."""
 
 
 def draw_identity(runs, path):
@@ -18,38 +24,19 @@ def draw_identity(runs, path):
     _save(figure, path)
 
 
-def draw_training(runs, start, loop_rewards, verl_rewards, path):
-    """`runs` holds each study's runs by arm, and `start` the starting model's pass@k."""
+def draw_training(runs, path):
+    """`runs` holds each study's runs by arm."""
     figure = Figure(figsize=(8.4, 5.8), layout="constrained")
-    verl, maxrl, wordings, entropy = figure.subplots(2, 2).flat
-
-    _lines(verl, {"Plain loop": loop_rewards, "verl": verl_rewards})
-    _finish(verl, "The plain loop against verl", "Step", "Mean reward")
-
-    for axes, study, title in (
-        (maxrl, "maxrl_large_groups", "MaxRL, in groups of 128"),
-        (wordings, "wordings", "TA-GRPO"),
-    ):
-        _lines(axes, {name: [[run[f"pass@{k}"] for k in KS] for run in arm] for name, arm in runs[study].items()}, KS)
-        axes.plot(KS, list(start.values()), ":", color="#999999", label="Start")
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(KS, map(str, KS))
-        _finish(axes, title, "k", "pass@k")
-
-    by_precision = {
-        f"{name}, {dtype}": [run["entropy"] for run in arm]
-        for dtype in ("float32", "bfloat16")
-        for name, arm in runs[f"abc_{dtype}"].items()
-    }
-    _lines(entropy, by_precision)
-    _finish(entropy, "ABC-GRPO", "Step", "Sampled entropy")
+    for axes, (study, (title, metric)) in zip(figure.subplots(2, 2).flat, PANELS.items(), strict=True):
+        _lines(axes, {name: [run["steps"][metric] for run in arm] for name, arm in runs[study].items()})
+        _finish(axes, title, "Step", f"Mean {metric} in training")
     _save(figure, path)
 
 
-def _lines(axes, curves, x=None):
+def _lines(axes, curves):
     for (name, by_seed), colour, style in zip(curves.items(), COLOURS, STYLES, strict=False):
         mean, half = interval(by_seed)
-        places = x or np.arange(1, len(mean) + 1)
+        places = np.arange(1, len(mean) + 1)
         axes.plot(places, mean, style, color=colour, label=name)
         axes.fill_between(places, mean - half, mean + half, color=colour, alpha=0.15, linewidth=0)
 

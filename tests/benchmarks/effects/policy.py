@@ -24,11 +24,16 @@ LAYER_WEIGHTS = {
 
 @dataclass(frozen=True)
 class Responses:
-    """`tokens` and `log_probs` are `[rows, budget]`, and 0 past a row's length."""
+    """Each is `[rows, budget]`, and 0 past a row's end. `mask` and `log_probs` are also 0 on a tool's tokens."""
 
     tokens: torch.Tensor
     log_probs: torch.Tensor
-    lengths: torch.Tensor
+    mask: torch.Tensor
+
+
+def entropy(log_probs, mask):
+    """In nats a token, estimated from the log-probs of sampled tokens."""
+    return -(log_probs.sum() / mask.sum()).item()
 
 
 @dataclass(frozen=True)
@@ -62,49 +67,60 @@ class Policy:
         self.cos, self.sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
 
     @torch.no_grad()
-    def sample(self, prompts, prompt_of_row, temperatures, budget, generator):
-        """Rows that have written the same tokens after the same prompt share one branch of the cache."""
+    def sample(self, prompts, prompt_of_row, temperatures, budget, generator, tool=None):
+        """Rows that have written the same tokens after the same prompt share one branch of the cache.
+
+        When a turn ends, `tool(row, its tokens so far)` gives the tokens that lead to another, or none.
+        """
         rows = len(prompt_of_row)
         tokens, log_probs = torch.zeros(rows, budget, dtype=torch.long), torch.zeros(rows, budget)
-        lengths = torch.full((rows,), budget)
+        mask = torch.zeros(rows, budget, dtype=torch.bool)
         # One number for each token, drawn ahead, so that arms with one seed meet the same luck.
         luck = torch.rand(rows, budget, generator=generator)
-        hidden, cache = self._run(self.weights, prompts)
+        hidden, cache = self._run(prompts)
         live, branch = torch.arange(rows), prompt_of_row
         for position in range(budget):
-            logits = self._logits(self.weights, hidden[:, -1])[branch]
+            logits = self._logits(hidden[:, -1])[branch]
             options = (logits / temperatures[live, None]).log_softmax(1)
             cumulative = options.exp().cumsum(1)
             chosen = torch.searchsorted(cumulative, luck[live, position, None] * cumulative[:, -1:])
-            token = chosen[:, 0]
-            tokens[live, position], log_probs[live, position] = token, options.gather(1, chosen)[:, 0]
+            written = tokens[live, position]  # by the tool, ahead of time
+            own = written == 0
+            token = torch.where(own, chosen[:, 0], written)
+            tokens[live, position], mask[live, position] = token, own
+            log_probs[live, position] = options.gather(1, chosen)[:, 0] * own
             going = token != self.end
-            lengths[live[~going]] = position + 1
+            if tool and position < budget - 1:
+                for row in live[~going].tolist():
+                    answer = tool(row, tokens[row, : position + 1].tolist())
+                    if 0 < len(answer) < budget - position - 1:
+                        tokens[row, position + 1 : position + 1 + len(answer)] = torch.tensor(answer)
+                going |= tokens[live, position + 1] != 0
             live = live[going]
             if not len(live) or position == budget - 1:
                 break
             words = logits.shape[1]
             branches, branch = (branch * words + token)[going].unique(return_inverse=True)
-            hidden, cache = self._run(self.weights, branches[:, None] % words, cache.select(branches // words))
-        return Responses(tokens, log_probs, lengths)
+            hidden, cache = self._run(branches[:, None] % words, cache.select(branches // words))
+        return Responses(tokens, log_probs, mask)
 
-    def log_probs(self, prompts, prompt_of_row, tokens, dtype=torch.float32):
-        """Each token's log-prob at temperature 1. Only the last softmax is in float32 whatever `dtype` is."""
+    def log_probs(self, prompts, prompt_of_row, tokens):
+        """Each token's log-prob at temperature 1."""
         distinct, copy_of_row = torch.cat([prompt_of_row[:, None], tokens], 1).unique(dim=0, return_inverse=True)
-        logits = self.logits(prompts, distinct[:, 0], distinct[:, 1:], dtype)
+        logits = self.logits(prompts, distinct[:, 0], distinct[:, 1:])
         return logits.log_softmax(2).gather(2, distinct[:, 1:, None])[copy_of_row, :, 0]
 
-    def logits(self, prompts, prompt_of_row, tokens, dtype=torch.float32):
+    def logits(self, prompts, prompt_of_row, tokens):
         """`[rows, width, vocabulary]`: the logits from which each of `tokens` would be drawn."""
-        weights = {name: weight.to(dtype) for name, weight in self.weights.items()}
         used, prompt_of_row = prompt_of_row.unique(return_inverse=True)
-        _, cache = self._run(weights, prompts[used, :-1])
+        _, cache = self._run(prompts[used, :-1])
         inputs = torch.cat([prompts[used, -1:][prompt_of_row], tokens[:, :-1]], 1)
-        hidden, _ = self._run(weights, inputs, cache.select(prompt_of_row))
-        return self._logits(weights, hidden).float()
+        hidden, _ = self._run(inputs, cache.select(prompt_of_row))
+        return self._logits(hidden)
 
-    def _run(self, weights, tokens, cache=None):
+    def _run(self, tokens, cache=None):
         """The last layer's output, and the cache with these tokens added. Without a cache, they are prompts."""
+        weights = self.weights
         if cache:
             real = F.pad(cache.real, (0, tokens.shape[1]), value=True)
         else:
@@ -113,7 +129,7 @@ class Policy:
         rows, width = tokens.shape
         start = real.shape[1] - width
         x = F.embedding(tokens, weights["embedding"])
-        cos, sin = (table[start : start + width].to(x.dtype) for table in (self.cos, self.sin))
+        cos, sin = (table[start : start + width] for table in (self.cos, self.sin))
         visible = torch.ones(width, start + width, dtype=torch.bool).tril(start) & real[:, None, None]
         grown = []
         for layer in range(self.layers):
@@ -130,8 +146,8 @@ class Policy:
             x = x + F.linear(F.silu(gate) * up, weights["mlp_out", layer])
         return x, Cache(grown, real)
 
-    def _logits(self, weights, hidden):
-        return F.linear(self._norm(hidden, weights["norm"]), weights["head"])
+    def _logits(self, hidden):
+        return F.linear(self._norm(hidden, self.weights["norm"]), self.weights["head"])
 
     def _norm(self, x, weight):
         return F.rms_norm(x, weight.shape, weight, self.eps)

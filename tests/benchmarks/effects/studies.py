@@ -1,29 +1,35 @@
-"""What is trained on `toy_sorting`, and how it is judged. The first arm of a study is its control.
+"""What is trained, and how it is judged. The first arm of a study is its control.
 
-Each arm tries every rate of its study on the tuning seeds, and keeps the one with the best pass@1 on the tuning
-problems. The reported seeds and problems are others. A study whose precondition fails is void.
+Each arm tries its study's rates on the tuning seeds, and further ones while the best is at an edge. It keeps the one
+with the best pass@1 on the tuning problems. The reported seeds and problems are others. A study whose precondition
+fails is void.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
-import torch
-from benchmarks.effects.loop import Arm
+from benchmarks.effects.constraints import Constraints
+from benchmarks.effects.loop import Arm, Run
+from benchmarks.effects.sorting import Sorting
+from benchmarks.effects.task import Task
+from benchmarks.effects.walking import Walking
 
+SORTING, CONSTRAINTS, WALKING = Sorting(), Constraints(), Walking()
 TUNING_SEEDS, SEEDS = (100, 101, 102), tuple(range(1, 17))
-TUNING_PROBLEMS, REPORTED_PROBLEMS = (1001, 500), (1002, 1000)
-"""The generator's seed, and how many."""
 RATES = (5e-4, 1e-3, 2e-3, 4e-3)
 STEPS = 20
-"""GRPO nearly masters the task in 60 steps, and then no method could be told from another."""
+"""GRPO nearly masters sorting in 60 steps, and then no method could be told from another."""
+FEW_STEPS = 10
+"""The other tasks it nearly masters in 20."""
 
 
 @dataclass(frozen=True)
 class Precondition:
     text: str
     measure: Callable
-    """Of the starting solve rates, `[problems, wordings]`, and one run of the control."""
+    """Of the metrics by step of one run of the control."""
     least: float
 
 
@@ -32,27 +38,32 @@ class Study:
     arms: dict[str, Arm]
     metric: str
     precondition: Precondition
+    task: Task = SORTING
     rates: tuple[float, ...] = RATES
 
 
-def rarely_solved(start, run):
-    return (start[:, 0] < 0.03).mean()
+@cache
+def teacher():
+    run = Run(SORTING, Arm("grpo", 32, 4, 60), 1e-3, TUNING_SEEDS[0], teacher=None)
+    run.train()
+    return run.policy
 
 
-def easier_when_reworded(start, run):
+def teachers_pass_rate(steps):
+    return SORTING.solve_rates(teacher(), SORTING.held_out).mean().item()
+
+
+def rarely_solved(steps):
+    return (SORTING.starting_rates[:, 0] < 0.03).mean()
+
+
+def easier_when_reworded(steps):
+    start = SORTING.starting_rates
     return ((start[:, 0] < 0.03) & (start[:, 1:].max(1) > 0.2)).mean()
 
 
-def entropy_fall(start, run):
-    return np.mean(run["entropy"][:3]) / np.mean(run["entropy"][-10:])
-
-
-def all_wrong(start, run):
-    return np.mean(run["all_wrong"])
-
-
-def tied(start, run):
-    return np.mean(run["tied"])
+def mean_of(metric):
+    return lambda steps: np.mean(steps[metric])
 
 
 def over_epochs(prompts, group, *samplers):
@@ -62,13 +73,37 @@ def over_epochs(prompts, group, *samplers):
     return Arm("adaptive_grpo", prompts, group, STEPS, method, problems=64)
 
 
-def long_run(loss, dtype):
-    return Arm("abc_grpo", 16, 8, 120, {"loss": loss}, dtype)
+def mdp_by_parts(group):
+    """32 responses an update, as in the paper. Each part is added to GRPO alone."""
+
+    def arm(recipe, **changes):
+        return Arm(recipe, 32 // group, group, FEW_STEPS, changes)
+
+    arms = {
+        "GRPO": arm("grpo"),
+        "Temperatures": arm("grpo", samplers=["multi_temperature"]),
+        "Goal anchor": arm("grpo", estimator="dual_anchor", options={"dual_anchor": {"prospect": False}}),
+        "Prospect shaping": arm("grpo", estimator="dual_anchor", options={"dual_anchor": {"alpha": 0}}),
+        "KL by sign": arm("grpo", kl="kl_by_sign"),
+        "MDP-GRPO": arm("mdp_grpo"),
+    }
+    graded = Precondition("share of the first responses with partial credit", lambda steps: steps["partial"][0], 0.3)
+    return Study(arms, "pass@1", graded, CONSTRAINTS)
+
+
+def clipping(task, steps, metric, least_clipped):
+    """Each recipe as it is, but with 16 updates a rollout. The control is `abc_grpo` with PPO's clip."""
+
+    def arm(recipe, **changes):
+        return Arm(recipe, 16, 8, steps, {"updates_per_rollout": 16, **changes})
+
+    arms = {"PPO": arm("abc_grpo", loss="ppo"), "ABC": arm("abc_grpo")}
+    arms |= {recipe.upper(): arm(recipe) for recipe in ("gspo", "cispo", "sapo", "dppo")}
+    clips = Precondition("share of the tokens that PPO clips", mean_of("clipped"), least_clipped)
+    return Study(arms, metric, clips, task, (2.5e-4, 5e-4, 1e-3))
 
 
 RARELY_SOLVED = Precondition("share of problems that start under 3%", rarely_solved, 0.2)
-ENTROPY_FALLS = Precondition("factor by which PPO's entropy falls", entropy_fall, 10)
-LONG_RUN_RATES = (2.5e-4, 5e-4, 1e-3, 2e-3)
 
 STUDIES = {
     "maxrl": Study(
@@ -91,28 +126,6 @@ STUDIES = {
         "pass@32",
         Precondition("share of problems under 3% as asked and over 20% reworded", easier_when_reworded, 0.2),
     ),
-    "abc_float32": Study(
-        {"PPO": long_run("ppo", torch.float32), "ABC": long_run("abc", torch.float32)},
-        "entropy",
-        ENTROPY_FALLS,
-        LONG_RUN_RATES,
-    ),
-    "abc_bfloat16": Study(
-        {"PPO": long_run("ppo", torch.bfloat16), "ABC": long_run("abc", torch.bfloat16)},
-        "entropy",
-        ENTROPY_FALLS,
-        LONG_RUN_RATES,
-    ),
-    "mdp": Study(
-        {
-            "GRPO": Arm("grpo", 8, 4, STEPS),
-            "Temperatures only": Arm("grpo", 8, 4, STEPS, {"samplers": ["multi_temperature"]}),
-            "Dual anchor only": Arm("grpo", 8, 4, STEPS, {"estimator": "dual_anchor"}),
-            "MDP-GRPO": Arm("mdp_grpo", 8, 4, STEPS),
-        },
-        "pass@1",
-        Precondition("share of GRPO's groups that are all wrong", all_wrong, 0.4),
-    ),
     "group_size": Study(
         {
             "8 prompts x 16": Arm("grpo", 8, 16, STEPS),
@@ -134,6 +147,28 @@ STUDIES = {
             "Half, mopps": over_epochs(16, 4, "mopps"),
         },
         "pass@1",
-        Precondition("share of the control's groups that tie", tied, 0.5),
+        Precondition("share of the control's groups that tie", mean_of("tied"), 0.5),
+    ),
+    "mdp_4": mdp_by_parts(4),
+    "mdp_8": mdp_by_parts(8),
+    "clipping_constraints": clipping(CONSTRAINTS, 5, "entropy", 0.03),
+    # PPO clips fewer tokens on sorting, but pass@32 is far from its ceiling there.
+    "clipping_sorting": clipping(SORTING, 10, "pass@32", 0.005),
+    "distillation": Study(
+        {
+            "GRPO, 8 x 4": Arm("grpo", 8, 4, STEPS),
+            "opd, 32 x 1": Arm("opd", 32, 1, STEPS),
+            "opd, 8 x 4": Arm("opd", 8, 4, STEPS),
+            "grpo_opd, 8 x 4": Arm("grpo_opd", 8, 4, STEPS),
+        },
+        "pass@1",
+        Precondition("teacher's pass@1", teachers_pass_rate, 0.8),
+    ),
+    # `turn_return` is `dr_grpo` with credit for each turn, so that arm tells the turns' effect from the rest.
+    "turns": Study(
+        {recipe: Arm(recipe, 4, 8, FEW_STEPS) for recipe in ("grpo", "gigpo", "turn_return", "dr_grpo")},
+        "pass@1",
+        Precondition("mean number of turns", mean_of("turns"), 3),
+        WALKING,
     ),
 }
