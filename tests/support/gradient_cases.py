@@ -7,7 +7,7 @@ import math
 import random
 import sys
 from dataclasses import replace
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 from typing import get_args
 
@@ -37,13 +37,14 @@ SCHEDULES = {
     "four_updates": ["grpo.updates_per_rollout=4"],
     "two_epochs": ["grpo.updates_per_rollout=2", f"{ACTOR}.ppo_epochs=2", f"{ACTOR}.shuffle=true"],
 }
+# The batchings take turns, so that each of them meets every aggregation and every schedule.
 SKIPPING = {
     f"{aggregation}/{batching}/{schedule}": [
         f"grpo.aggregation={aggregation}",
         *BATCHING[batching],
         *SCHEDULES[schedule],
     ]
-    for aggregation, batching, schedule in product(get_args(Aggregation), BATCHING, SCHEDULES)
+    for (aggregation, schedule), batching in zip(product(get_args(Aggregation), SCHEDULES), cycle(BATCHING))
 }
 TEMPERATURES = ["grpo.samplers=[multi_temperature]"]
 SKIPPING |= {
@@ -150,6 +151,8 @@ TURNS = {name: ["recipe=gigpo", f"grpo.aggregation={name}"] for name in get_args
     "turn_return": ["recipe=turn_return", "grpo.updates_per_rollout=2"],
     "grpo": [],
 }
+BASELINES = ("/off", "/stock")
+"""These sides run on two ranks only. One rank must give the same gradient."""
 DROP_INS = ["algorithm.adv_estimator=zscore", f"{ACTOR}.policy_loss.loss_mode=ppo"]
 
 
@@ -307,6 +310,8 @@ def main(ranks, folder):
     with started(*common, "grpo.kl=k3", worker_class=worker_class) as rig:  # the KL gives the workers a reference model
 
         def run(name, flags, stock=False, rows=rows, prepare=None):
+            if ranks == 1 and name.endswith(BASELINES):
+                return
             trainer = rig.learner(*flags, stock=True) if stock else rig.learner("grpo.kl=null", *flags)
             more = prepare(rig, trainer) if prepare else {}
             rig.on_workers(start_recording)

@@ -49,6 +49,7 @@ class Run:
     addresses: set = field(default_factory=set)
     """Every address that a process was seen listening on or connected to."""
     peak_memory: int = 0
+    """Measured only under `watch_memory`, which slows the run."""
 
     def ok(self):
         log = self.folder / "out" / "verl.log"
@@ -74,7 +75,7 @@ class Run:
         return [p for p in self.processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
-def run(command, folder, env=None, each_second=None, timeout=600, healthy=True):
+def run(command, folder, env=None, each_second=None, timeout=600, healthy=True, watch_memory=False):
     """`each_second(process, its output so far)` may act on the running command.
 
     No run may show a sign of going wrong, unless it is not `healthy` on purpose.
@@ -88,7 +89,7 @@ def run(command, folder, env=None, each_second=None, timeout=600, healthy=True):
         try:
             while process.poll() is None:
                 assert time.monotonic() < deadline, f"Timed out: {command}"
-                _observe(process, result)
+                _observe(process, result, watch_memory)
                 if each_second:
                     each_second(process, out.read_text())
                 with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
@@ -108,17 +109,20 @@ def _as_in_a_terminal():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
 
 
-def _observe(root, result):
-    memory = 0
+def _observe(root, result, watch_memory):
+    names, memory = {}, 0
     with contextlib.suppress(psutil.NoSuchProcess):
         for process in [root, *root.children(recursive=True)]:
             with contextlib.suppress(psutil.Error):
                 result.processes.add(psutil.Process(process.pid))
-                memory += process.memory_full_info().pss
-                for connection in process.net_connections():
-                    if address := connection.raddr or (connection.status == psutil.CONN_LISTEN and connection.laddr):
-                        result.addresses.add((address.ip, process.name()))
+                names[process.pid] = process.name()
+                memory += process.memory_full_info().pss if watch_memory else 0
     result.peak_memory = max(result.peak_memory, memory)
+    # One call, since a call for each process reads the kernel's whole table again.
+    for connection in psutil.net_connections():
+        address = connection.raddr or (connection.status == psutil.CONN_LISTEN and connection.laddr)
+        if address and connection.pid in names:
+            result.addresses.add((address.ip, names[connection.pid]))
 
 
 def train(folder, recipe, *overrides, **kwargs):

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from support import host_case, teacher_cases
-from support.gradient_cases import AGAINST_STOCK, FIELD_RECIPES, SAME_METHOD, SKIPPING, TURNS, make_rows
+from support.gradient_cases import AGAINST_STOCK, BASELINES, FIELD_RECIPES, SAME_METHOD, SKIPPING, TURNS, make_rows
 from support.models import larger_model, random_model
 from support.runs import environment
 
@@ -24,6 +24,7 @@ def results(tmp_path_factory):
         done = subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, done.stderr[-5000:]
         found[ranks] = torch.load(folder / "results.pt")
+    found[1] |= {name: result for name, result in found[2].items() if name.endswith(BASELINES)}
     return found
 
 

@@ -46,7 +46,7 @@ def installed(tmp_path_factory, proxy):
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory, installed):
-    return train(tmp_path_factory.mktemp("demo"), "abc_grpo", env=installed).ok()
+    return train(tmp_path_factory.mktemp("demo"), "abc_grpo", env=installed, watch_memory=True).ok()
 
 
 def test_it_learns(demo):
@@ -118,7 +118,7 @@ def test_the_best_checkpoint_is_kept_beside_the_last_and_no_others(demo):
 def test_it_stays_on_loopback_and_within_memory_and_leaves_nothing(demo, proxy):
     demo.assert_on_loopback()
     assert proxy[1] == []
-    assert demo.peak_memory < 6 << 30
+    assert 0 < demo.peak_memory < 6 << 30
     assert demo.survivors() == []
 
 
