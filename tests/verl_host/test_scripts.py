@@ -85,6 +85,7 @@ def test_verls_examples_need_one_round_of_advice_at_most(recipe, script, count):
 def test_what_a_recipe_changes_is_said_and_config_yaml_shows_what_is_in_force(tmp_path):
     review = reviewed(*ON_GPUS.split(), "+recipe=grpo", f"run_dir={tmp_path}")
     assert review.changes[1:] == [
+        f"  {R}.ray_actor_max_concurrency: 1024 -> 1000000",
         f"  {A}.loss_agg_mode: token-mean -> seq-mean-token-mean",
         f"  {A}.clip_ratio_c: 3.0 -> inf",
     ]

@@ -85,12 +85,13 @@ def test_a_seeded_run_ends_at_the_same_weights_with_skipping_on_and_off(tmp_path
         (folder := tmp_path / skip).mkdir()
         flags = [f"grpo.skip_dead_work={skip}", "trainer.total_training_steps=4", "trainer.default_local_dir=saved"]
         run([*VERL, *TOY, "+recipe=abc_grpo", "actor_rollout_ref.rollout.full_determinism=true", *flags], folder).ok()
-        return flat(folder / "saved/global_step_4/actor/huggingface")
+        # The engine's own copy, since the Hugging Face one is rounded to bfloat16.
+        saved = torch.load(folder / "saved/global_step_4/actor/model_world_size_1_rank_0.pt", weights_only=False)
+        return torch.cat([saved[name].to_local().flatten() for name in first])
 
-    def flat(model):
-        return torch.cat([weight.flatten() for _, weight in sorted(load_file(model / "model.safetensors").items())])
-
-    start, on, off = flat(toy_asset("toy_math", "model")), final_weights("true"), final_weights("false")
+    first = load_file(Path(toy_asset("toy_math", "model"), "model.safetensors"))
+    start = torch.cat([weight.flatten() for weight in first.values()])
+    on, off = final_weights("true"), final_weights("false")
     assert (on - off).norm() < 1e-3 * (off - start).norm()
     assert (on - off).norm() < 1e-5 * off.norm()
 
