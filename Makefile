@@ -17,7 +17,8 @@ demo: .venv/installed
 
 # Two at a time, the longest first. A suite that still waited for bubblewrap would lose its place.
 test: lint bubblewrap
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --output-sync --assume-old bubblewrap \
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/tests/support/startup \
+		$(MAKE) --jobs 2 --keep-going --output-sync --assume-old bubblewrap \
 		test-engines test-verl test-runs test-trl test-openrlhf
 
 test-runs: .venv/installed bubblewrap

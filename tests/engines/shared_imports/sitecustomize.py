@@ -6,6 +6,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+runpy.run_path(str(Path(__file__).parents[2] / "support/startup/sitecustomize.py"))  # which this file hides
+
 # A process that `multiprocessing` spawns, and the one in which vLLM inspects a model's class.
 COSTLY = ("--multiprocessing-fork", "vllm.model_executor.models.registry")
 
