@@ -101,8 +101,13 @@ def with_teachers_scores(rows):
 
 def distilling_in_verls_way(rig, trainer):
     """verl has no teacher on the learner's devices, so ours goes through its pass for a reference model."""
+
+    def score(batch):
+        batch.extra_info["grpo_longest_row"] = 0  # no hint has made a row longer
+        return trainer.actor_rollout_wg.compute_teacher_log_prob(batch)
+
     trainer.use_reference_policy, trainer.ref_in_actor = True, False
-    trainer.ref_policy_wg = SimpleNamespace(compute_ref_log_prob=trainer.actor_rollout_wg.compute_teacher_log_prob)
+    trainer.ref_policy_wg = SimpleNamespace(compute_ref_log_prob=score)
     with_verls_loss(rig, trainer, use_task_rewards=False)
 
 
