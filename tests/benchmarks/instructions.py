@@ -1,10 +1,12 @@
 """Writes train.jsonl and test.jsonl for the README's run: requests for one sentence, with rules that can be checked.
 
 No topic or keyword is in both files. Every request bounds the length on both sides, so a word or two cannot meet it.
+It asks for the topic, a keyword or an ending exactly once. Without that, a policy learns one stock sentence for all
+topics, and fills the length by repeating what it was asked for.
 
-The study: SmolLM2-135M-Instruct takes 80 steps of 16 prompts x 4 responses under `grpo` and `mdp_grpo`, with seed 1 and
-one untuned rate, 2e-5. The metric is the share of responses to test.jsonl that meet every rule, at temperature 1 and
-after the last step. It is void unless the base model's share is between 1% and 50%.
+The study: SmolLM2-135M-Instruct takes 100 steps of 16 prompts x 4 responses under `grpo` and `mdp_grpo`, with seed 1
+and one untuned rate, 2e-5. The metric is the share of responses to test.jsonl that meet every rule, at temperature 1
+and after the last step. It is void if the base model's share is over 50%, or if most of the first step's groups tie.
 """
 
 import json
@@ -13,9 +15,9 @@ from random import Random
 
 _TOPICS = """
     dogs cats horses birds bees whales trains boats bicycles planes cars bridges winter summer autumn spring rain snow
-    wind storms music chess football dancing painting poetry bread cheese coffee apples soup rice schools libraries
+    wind storms music chess football dancing painting poetry bread cheese coffee apples soup rice schools shops
     hospitals markets farms castles rivers mountains deserts islands forests stars computers clocks money sleep
-    friendship holidays gardens volcanoes robots doctors pirates tea lions swimming cities cooking
+    friendship holidays gardens caves robots doctors pirates tea lions swimming villages cooking
 """
 _KEYWORDS = """
     happy quiet bright little heavy quick gentle strange warm cold green golden always never today often home water
@@ -25,29 +27,38 @@ _KEYWORDS = """
 TOPICS, KEYWORDS = _TOPICS.split(), _KEYWORDS.split()
 ENDINGS = ("Thank you.", "The end.", "That is all.", "Good night.")
 OPENINGS = ("Write a sentence about {}.", "Say something about {}.", "Tell me a fact about {}.")
-WORDS = "length_constraints:number_words"
+
+
+def once(text):
+    return "keywords:frequency", {"keyword": text, "frequency": 1, "relation": "exactly"}
+
+
+def words(relation, count):
+    return "length_constraints:number_words", {"num_words": count, "relation": relation}
 
 
 def request(random, topics, keywords):
-    keyword, ending, most = random.choice(keywords), random.choice(ENDINGS), random.choice((12, 15))
-    either = [
-        (f"End with: {ending}", "startend:end_checker", {"end_phrase": ending}),
-        ("Wrap your reply in double quotes.", "startend:quotation", {}),
-        ("Write in lower case only.", "change_case:english_lowercase", {}),
+    """Each rule is a sentence, and then its checks."""
+    topic, keyword, ending = random.choice(topics), random.choice(keywords), random.choice(ENDINGS)
+    most = random.choice((12, 15))
+    wording = [
+        (f"Include the word {keyword} once.", once(keyword)),
+        ("Do not use the word and.", ("keywords:forbidden_words", {"forbidden_words": ["and"]})),
+        ("Use no commas.", ("punctuation:no_comma", {})),
     ]
-    others = [
-        (f"Include the word {keyword}.", "keywords:existence", {"keywords": [keyword]}),
-        ("Do not use the word and.", "keywords:forbidden_words", {"forbidden_words": ["and"]}),
-        ("Use no commas.", "punctuation:no_comma", {}),
+    form = [
+        (f"End with this, once: {ending}", ("startend:end_checker", {"end_phrase": ending}), once(ending.rstrip("."))),
+        ("Wrap your reply in double quotes.", ("startend:quotation", {})),
+        ("Write in lower case only.", ("change_case:english_lowercase", {})),
     ]
-    sentences, ids, arguments = zip(random.choice(others), random.choice(either), strict=True)
-    opening = random.choice(OPENINGS).format(random.choice(topics))
-    length = [{"num_words": 6, "relation": "at least"}, {"num_words": most, "relation": "at most"}]
-    return {
-        "prompt": " ".join([opening, f"Use 6 to {most} words.", *sentences]),
-        "instruction_id_list": [WORDS, WORDS, *ids],
-        "kwargs": [*length, *arguments],
-    }
+    rules = [
+        (random.choice(OPENINGS).format(topic) + " Name the topic once.", once(topic.removesuffix("s"))),
+        (f"Use 6 to {most} words.", words("at least", 6), words("at most", most)),
+        random.choice(wording),
+        random.choice(form),
+    ]
+    ids, arguments = zip(*(check for _, *checks in rules for check in checks), strict=True)
+    return {"prompt": " ".join(rule[0] for rule in rules), "instruction_id_list": ids, "kwargs": arguments}
 
 
 def write(path, count, topics, keywords):

@@ -37,7 +37,7 @@ def _lines(axes, curves):
     for (name, by_seed), colour, style in zip(curves.items(), COLOURS, STYLES, strict=False):
         mean, half = interval(by_seed)
         places = np.arange(1, len(mean) + 1)
-        axes.plot(places, mean, style, color=colour, label=name)
+        axes.plot(places, mean, linestyle=style, color=colour, label=name)
         axes.fill_between(places, mean - half, mean + half, color=colour, alpha=0.15, linewidth=0)
 
 
