@@ -41,6 +41,8 @@ FASTEST = {
         f"+{ACTOR}.optim.override_optimizer_config={{fused:true}}",
     ],
 }
+# Long rows need larger micro-batches than the CPU's usual 1,024 tokens, and the two sides prefer different ones.
+CPU_BUDGETS = {"agent": [1024, 4096], "system": [2048, 8192]}
 
 
 def cpu_model(layers=8):
@@ -134,7 +136,7 @@ def main():
     parser.add_argument("machine", choices=FASTEST)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--tokens", type=int, nargs="*", help="micro-batch budgets; each side keeps its best")
-    parser.add_argument("--cases", nargs="*", default=["one", "four", "kl", "kl_share", "nothing"])
+    parser.add_argument("--cases", nargs="*", help="all by default")
     parser.add_argument("--groups", type=int, default=16)
     parser.add_argument("--tied", type=int, default=7)
     parser.add_argument("--prompt-length", type=int, default=150)
@@ -142,8 +144,7 @@ def main():
     options, overrides = parser.parse_known_args()
 
     on_gpu = options.machine == "gpu"
-    shrink, budgets = (1, [16384]) if on_gpu else (8, [1024])
-    budgets = options.tokens or budgets
+    shrink = 1 if on_gpu else 8
     model = gpu_model() if on_gpu else cpu_model()
     rows = workload(model.config.vocab_size, shrink, options.groups, options.tied, options.prompt_length, options.seed)
     untied = [replace(row, reward=float(row.draw % 2)) for row in rows]
@@ -158,6 +159,7 @@ def main():
         "teacher": ("a teacher of twice the size", 1, with_teachers_scores(untied), ["recipe=opd"]),
         "nothing": ("no ties, skip_dead_work=false", 1, untied, ["grpo.skip_dead_work=false"]),
     }
+    names = options.cases or list(cases)
     with tempfile.TemporaryDirectory() as folder:
         setup = save_setup(Path(folder), model.bfloat16())
         del model
@@ -171,10 +173,10 @@ def main():
         flags += [f"{ACTOR}.optim.lr=0"]  # so that every repeat sees the same model
         flags += [f"data.train_batch_size={options.groups}", f"data.max_response_length={2048 // shrink}"]
         flags += [f"data.max_prompt_length={options.prompt_length // shrink}", "actor_rollout_ref.rollout.n=8"]
-        with_reference = any(name.startswith("kl") for name in options.cases)
+        with_reference = any(name.startswith("kl") for name in names)
         with started(*flags, *FASTEST[options.machine], *overrides, *KL * with_reference) as rig:
             rig.learn(rig.learner(), untied[:8])  # allocates the optimiser's state
-            for name in options.cases:
+            for name in names:
                 title, updates, batch, ours = cases[name]
                 if name == "teacher":
                     save_setup(Path(folder, name), cpu_model(layers=19).bfloat16())
@@ -182,6 +184,7 @@ def main():
                 # verl cuts mini-batches of 8 rows for each prompt, whatever an episode's turns.
                 size = f"{ACTOR}.ppo_mini_batch_size={len(batch) // 8 // updates}"
                 prompts = f"data.train_batch_size={len(batch) // 8}"
+                budgets = options.tokens or ([16384] if on_gpu else CPU_BUDGETS.get(name, [1024]))
                 runs = {"stock": {}, "ours": {}}
                 # On a GPU the first round compiles kernels and fills the allocator, and is left out.
                 for _, tokens, side in product(range(options.repeats + on_gpu), budgets, runs):
