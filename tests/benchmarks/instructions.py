@@ -1,8 +1,8 @@
 """Writes train.jsonl and test.jsonl for the README's run: requests for one sentence, with rules that can be checked.
 
 No topic or keyword is in both files. Every request bounds the length on both sides, so a word or two cannot meet it.
-It asks for the topic, a keyword or an ending exactly once. Without that, a policy learns one stock sentence for all
-topics, and fills the length by repeating what it was asked for.
+Three more cheats are closed, each of which GRPO finds otherwise: one stock sentence for all topics, a repeated keyword
+or ending that fills the length, and talk of the request itself, as in "The topic about cats is discussed".
 
 The study: SmolLM2-135M-Instruct takes 100 steps of 16 prompts x 4 responses under `grpo` and `mdp_grpo`, with seed 1
 and one untuned rate, 2e-5. The metric is the share of responses to test.jsonl that meet every rule, at temperature 1
@@ -26,11 +26,16 @@ _KEYWORDS = """
 """
 TOPICS, KEYWORDS = _TOPICS.split(), _KEYWORDS.split()
 ENDINGS = ("Thank you.", "The end.", "That is all.", "Good night.")
-OPENINGS = ("Write a sentence about {}.", "Say something about {}.", "Tell me a fact about {}.")
+OPENINGS = ("Write a sentence about {}.", "Say something about {}.", "Describe {}.")
+ECHOES = ["about", "topic", "subject", "sentence", "something", "describe", "word", "words", "once"]
 
 
 def once(text):
     return "keywords:frequency", {"keyword": text, "frequency": 1, "relation": "exactly"}
+
+
+def without(banned):
+    return "keywords:forbidden_words", {"forbidden_words": banned}
 
 
 def words(relation, count):
@@ -43,7 +48,7 @@ def request(random, topics, keywords):
     most = random.choice((12, 15))
     wording = [
         (f"Include the word {keyword} once.", once(keyword)),
-        ("Do not use the word and.", ("keywords:forbidden_words", {"forbidden_words": ["and"]})),
+        ("Do not use the word and.", without(["and"])),
         ("Use no commas.", ("punctuation:no_comma", {})),
     ]
     form = [
@@ -52,7 +57,8 @@ def request(random, topics, keywords):
         ("Write in lower case only.", ("change_case:english_lowercase", {})),
     ]
     rules = [
-        (random.choice(OPENINGS).format(topic) + " Name the topic once.", once(topic.removesuffix("s"))),
+        (random.choice(OPENINGS).format(topic) + " Name it once.", once(topic.removesuffix("s"))),
+        ("Do not echo me.", without(ECHOES)),
         (f"Use 6 to {most} words.", words("at least", 6), words("at most", most)),
         random.choice(wording),
         random.choice(form),
