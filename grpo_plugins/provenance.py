@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from grpo_plugins.credentials import is_secret
 from grpo_plugins.toys.assets import toy_name
 
 TRAINING_DATA, VALIDATION_DATA = "data.train_files", "data.val_files"
@@ -60,12 +61,6 @@ PACKAGE = "pkg://"
 _PLUGINS = "pkg://grpo_plugins.rewards.scores"
 # Their modules are known by name, so that an upgrade does not stop a run from resuming.
 _UPGRADED = ("grpo_plugins", "verl")
-SECRET_VARIABLE = re.compile(r"(.*_)?((API)?KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)", re.IGNORECASE)
-_SECRET_SETTING = re.compile(
-    r"(.*[._])?(api_?key|password|secret|authorization|(access|auth|api|hf)_token)"
-    rf"|.*\.env_vars\.{SECRET_VARIABLE.pattern}",
-    re.IGNORECASE,
-)
 _ACCESS = re.compile(r"(.*[._])?(endpoint|url|address|host|port|api_key(_env)?|password)s?", re.IGNORECASE)
 
 
@@ -135,11 +130,6 @@ def is_access(option: str) -> bool:
     Such an option changes from job to job, and may be secret.
     """
     return is_secret(option) or bool(_ACCESS.fullmatch(option))
-
-
-def is_secret(option: str) -> bool:
-    """Whether the name of an option, or its dotted key, says that it holds a key or a password."""
-    return bool(_SECRET_SETTING.fullmatch(option))
 
 
 def schedule_depends_on_length(settings: Mapping[str, Any]) -> bool:

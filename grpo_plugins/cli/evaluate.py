@@ -99,7 +99,8 @@ def _run(evaluation: "Evaluation", engine: "Engine", log: IO[bytes]) -> dict[str
     print(f"\nverl's own command:\n  {shlex.join(engine.command)}\n")
     progress = _Progress(list(engine.generations.values()), evaluation.responses_each)
     try:
-        run_to_the_end(engine.command, log, progress, "Only the models that had finished were scored.")
+        if_stopped = "Only the models that had finished were scored."
+        run_to_the_end(engine.command, log, engine.launch.secrets, progress, if_stopped)
     finally:
         results = evaluation.write_results(engine)
     if len(results) < len(engine.generations):

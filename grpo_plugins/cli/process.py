@@ -16,6 +16,7 @@ from typing import IO, Any
 import psutil
 import typer
 
+from grpo_plugins.credentials import Secrets
 from grpo_plugins.errors import GrpoError, RunFailed
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -56,9 +57,16 @@ def locked_log(out: Path) -> Iterator[IO[bytes]]:
 
 
 def run_to_the_end(
-    command: Sequence[str], log: IO[bytes], progress: Any, if_stopped: str, stop_file: Path | None = None
+    command: Sequence[str],
+    log: IO[bytes],
+    secrets: Secrets,
+    progress: Any,
+    if_stopped: str,
+    stop_file: Path | None = None,
 ) -> None:
     """Run verl's command, and raise RunFailed if it fails.
+
+    verl prints its whole config, so the `secrets` are taken out of the log when it ends.
 
     `progress` is a context manager, whose `refresh` is called while verl runs.
 
@@ -77,6 +85,8 @@ def run_to_the_end(
     except Interrupted as stop:
         print(f"Stopped. {if_stopped}")
         raise typer.Exit(128 + stop.signal) from None
+    finally:
+        secrets.blank_in_file(Path(log.name))
     if process.returncode:
         cause, ours = failure_cause(Path(log.name), log_start, process.returncode)
         raise RunFailed(f"{cause}\nverl's full output: {log.name}", status=2 if ours else 1)

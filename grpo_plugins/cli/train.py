@@ -48,6 +48,6 @@ def check_and_train(recipe: str, overrides: list[str], out: Path, to_resume: str
         advice = f"Run the same command with --out {shlex.quote(str(out))} to resume from a checkpoint."
         progress = Progress(out / "metrics.jsonl")
         stop_file = out / STOP_FILE if launch.config.trainer.save_freq > 0 else None
-        run_to_the_end(launch.command, log, progress, to_resume or advice, stop_file)
+        run_to_the_end(launch.command, log, launch.secrets, progress, to_resume or advice, stop_file)
     (out / FINISHED).touch()
     print(progress.summary(launch.config, time.monotonic() - started))

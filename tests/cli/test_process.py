@@ -9,6 +9,7 @@ import pytest
 import typer
 
 from grpo_plugins.cli.process import STOP_SIGNALS, Interrupted, locked_log, run_to_the_end
+from grpo_plugins.credentials import Secrets
 from grpo_plugins.hosts.verl.run.signs import NOT_SAVED, UNSAVED_STEP
 
 SCRIPT = """
@@ -46,6 +47,7 @@ def test_it_waits_only_for_a_run_with_a_finished_step_and_says_if_that_was_not_s
                 raise Interrupted(signal.SIGINT)
 
     with locked_log(tmp_path) as log, pytest.raises(typer.Exit):
-        run_to_the_end([sys.executable, "-c", SCRIPT, line, note], log, NothingLogged(), "", tmp_path / "STOP")
+        command = [sys.executable, "-c", SCRIPT, line, note]
+        run_to_the_end(command, log, Secrets({}, {}), NothingLogged(), "", tmp_path / "STOP")
     output = capsys.readouterr().out
     assert ("Saving the finished steps" in output, "the disk is full" in output) == (saving, failure)

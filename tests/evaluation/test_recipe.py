@@ -92,6 +92,23 @@ def test_a_run_a_checkpoint_and_a_model_are_told_apart(make_run, tmp_path):
         find_subject(str(run))
 
 
+def test_a_runs_key_is_read_from_the_environment_again(make_run, data, monkeypatch):
+    (reward := data.with_name("mine.py")).write_text("def compute_score(**_): return 1")
+    run = make_run(
+        f"{CLUSTER} reward.custom_reward_function.path={reward} reward.custom_reward_function.name=compute_score"
+    )
+    key = "reward.custom_reward_function.reward_kwargs.api_key"
+    settings = OmegaConf.load(run / "config.yaml")
+    OmegaConf.update(settings, key, "${oc.env:JUDGE_API_KEY}")
+    OmegaConf.save(settings, run / "config.yaml")
+    monkeypatch.delenv("JUDGE_API_KEY", raising=False)
+    with pytest.raises(ConfigError, match="JUDGE_API_KEY' not found"):
+        checked(run, data)
+    monkeypatch.setenv("JUDGE_API_KEY", "sk-0123456789")
+    assert get(checked(run, data), key) == "sk-0123456789"
+    assert not [path for path in data.parent.rglob("*.yaml") if "sk-0123456789" in path.read_text()]
+
+
 def test_a_run_that_was_trained_on_turns_adds_up_their_rewards_here_too(make_run, data):
     run = make_run()
     with (run / "config.yaml").open("a") as file:

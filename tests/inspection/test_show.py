@@ -8,7 +8,6 @@ from support.troubled import MARKUP
 
 from grpo_plugins.cli import main
 from grpo_plugins.inspection.samples import Group, Row, Turn, fitted, set_aside_after, stored_steps, write_step
-from grpo_plugins.inspection.text import Secrets
 
 
 def group(step=1, source="math", text="42", rows=2):
@@ -102,11 +101,3 @@ def test_a_step_fits_its_bound_and_keeps_each_answers_end(rows, length, groups_l
     assert sum(len(each.as_line()) for each in kept) <= 256 << 10 and len(kept) == groups_left
     assert all(len(each.rows) + each.rows_left_out == rows for each in kept)
     assert kept[0].rows[0].turns[0].text.endswith("a so 42")
-
-
-def test_secrets_are_found_by_their_names():
-    variables = {"HF_TOKEN": "hf_0123456789", "MINE": "mine-0123456789", "X_API_KEY": "EMPTY", "HOME": "/home/someone"}
-    settings = {"r.api_key_env": "MINE", "r.kwargs.api_key": "typed-0123456789", "data.prompt_key": "question"}
-    text = "hf_0123456789 mine-0123456789 typed-0123456789 http://me:word@host EMPTY question /home/someone"
-    hidden = "[secret] [secret] [secret] http://[secret]@host EMPTY question /home/someone"
-    assert Secrets(variables, settings).hidden_in(text) == hidden

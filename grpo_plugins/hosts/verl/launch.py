@@ -25,6 +25,8 @@ from grpo_plugins.core import recipe_files
 from grpo_plugins.core.method import Method
 from grpo_plugins.core.recipe_files import OWN_RECIPE
 from grpo_plugins.core.references import check_references, text_work
+from grpo_plugins.credentials import Secrets
+from grpo_plugins.dotted import flatten
 from grpo_plugins.errors import ConfigError, raise_all, suggest
 from grpo_plugins.hosts.verl.checks.data import scored_from_data
 from grpo_plugins.hosts.verl.checks.data_files import VERLS_VAL_FILES, DataFile
@@ -60,6 +62,10 @@ class Launch:
     @property
     def command(self) -> list[str]:
         return [sys.executable, "-m", "verl.trainer.main_ppo", *self.arguments]
+
+    @property
+    def secrets(self) -> Secrets:
+        return Secrets(os.environ, flatten(OmegaConf.to_container(self.config)))
 
 
 def prepare_launch(recipe: str, overrides: Sequence[str], out: Path) -> Launch:

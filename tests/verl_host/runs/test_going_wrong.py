@@ -26,6 +26,7 @@ FLAGS = [
     "reward.custom_reward_function.path=pkg://support.troubled",
     "reward.custom_reward_function.name=reward",
     "store_samples=all",
+    f"+reward.custom_reward_function.reward_kwargs.api_key=${{oc.env:{troubled.KEY_VARIABLE}}}",
 ]
 
 
@@ -52,6 +53,12 @@ def test_the_best_checkpoint_outlives_the_limit_and_is_named(collapsed):
     assert best.score > trained[-1] + 0.2
     assert {path.parent.name for path in root.glob("*/actor")} == {f"global_step_{n}" for n in (best.step, STEPS)}
     assert find_subject(re.search(r"best checkpoint \(.*\): (.*)", collapsed.stdout)[1]).step == best.step
+
+
+def test_no_file_of_the_run_holds_the_key(collapsed):
+    files = [path for path in (collapsed.folder / "out").rglob("*") if path.is_file()]
+    assert [path for path in files if troubled.KEY.encode() in path.read_bytes()] == []
+    assert f"'api_key': '{'*' * len(troubled.KEY)}'" in (collapsed.folder / "out/verl.log").read_text()
 
 
 def test_every_row_is_stored_with_its_cause_and_without_the_key(collapsed):

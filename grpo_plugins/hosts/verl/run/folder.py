@@ -17,6 +17,8 @@ from omegaconf import DictConfig, OmegaConf
 from grpo_plugins.core.method import Method
 from grpo_plugins.core.packages import BUILT_IN
 from grpo_plugins.core.registry import installed
+from grpo_plugins.credentials import references
+from grpo_plugins.dotted import flatten
 from grpo_plugins.files import written_whole
 from grpo_plugins.hosts.common.versions import TESTED
 from grpo_plugins.hosts.verl.overlap import as_in_force
@@ -81,7 +83,10 @@ def describe_run(config: DictConfig, method: Method) -> None:
     if verl.__version__ not in TESTED["verl"]:
         record["untested_verl"] = verl.__version__
     _replace(folder / "run.json", json.dumps(record, indent=2).encode())
-    _replace(folder / "config.yaml", OmegaConf.to_yaml(as_in_force(config, method), resolve=True).encode())
+    shown = as_in_force(config, method)
+    for key, reference in references(flatten(OmegaConf.to_container(shown, resolve=True)), os.environ).items():
+        OmegaConf.update(shown, key, reference.replace("${", r"\${"))  # escaped, or it would be resolved again
+    _replace(folder / "config.yaml", OmegaConf.to_yaml(shown, resolve=True).encode())
 
 
 def metric_files(config: DictConfig) -> set[Path]:

@@ -20,13 +20,13 @@ from omegaconf import DictConfig, OmegaConf
 from transfer_queue import KVBatchMeta
 
 from grpo_plugins.core.estimation import Estimate
+from grpo_plugins.credentials import Secrets
 from grpo_plugins.dotted import flatten
 from grpo_plugins.hosts.common.outcomes import UNSCORED, tied_at
 from grpo_plugins.hosts.verl.rollout.report import FailedSamples
 from grpo_plugins.hosts.verl.samples.episodes import Output, episode_row, prompt_text
 from grpo_plugins.hosts.verl.stored_rows import StoredRows, split_key
 from grpo_plugins.inspection.samples import Group, Kind, Row, fitted, set_aside_after, write_step
-from grpo_plugins.inspection.text import Secrets
 
 GROUPS = 6
 STEP_BYTES = 256 << 10
