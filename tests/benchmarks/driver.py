@@ -17,6 +17,7 @@ from types import SimpleNamespace
 import psutil
 from support.models import random_model, save_setup
 from support.rig import Row, started
+from verl.single_controller.base.worker import DispatchInfo
 
 ACTOR = "actor_rollout_ref.actor"
 RANKS, UPDATES, SIZE = 512, 4, 32
@@ -52,7 +53,7 @@ def with_peak_memory(rig, trainer, rows):
 
 def main(counts):
     idle_workers = SimpleNamespace(
-        _dispatch_info={"actor": list(range(RANKS))},
+        _dispatch_info={"actor": [DispatchInfo(rank, is_mp_src=True) for rank in range(RANKS)]},
         update_actor=lambda batch: {"metrics": {"mfu": [0.0], "grad_norm": [0.0]}},
     )
     with tempfile.TemporaryDirectory() as folder:
