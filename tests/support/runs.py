@@ -20,6 +20,8 @@ from grpo_plugins.inspection.signs import watched
 TESTS = Path(__file__).parents[1]
 CLI = [sys.executable, "-m", "grpo_plugins"]
 VERL = [sys.executable, "-m", "verl.trainer.main_ppo"]
+RAY_DID_NOT_START = "The current node timed out during startup"
+"""Ray allows its agents a fixed 15 s to start, which a slow machine can miss while another suite runs."""
 
 
 def environment(*paths, **variables):
@@ -78,9 +80,21 @@ class Run:
 def run(command, folder, env=None, each_second=None, timeout=600, healthy=True, watch_memory=False):
     """`each_second(process, its output so far)` may act on the running command.
 
-    No run may show a sign of going wrong, unless it is not `healthy` on purpose.
+    No run may show a sign of going wrong, unless it is not `healthy` on purpose. If Ray itself does not start in time,
+    the command gets one more try.
     """
-    result, deadline = Run(folder), time.monotonic() + timeout
+    result = Run(folder)
+    _run_once(command, result, env, each_second, timeout, watch_memory)
+    if result.status and RAY_DID_NOT_START in result.stderr:
+        _run_once(command, result, env, each_second, timeout, watch_memory)
+    if healthy:
+        logged = [str(sign) for log in folder.rglob("metrics.jsonl") for sign in watched(readable_records(log)).signs]
+        assert logged + re.findall(r"WARNING at step .*", result.stdout) == []
+    return result
+
+
+def _run_once(command, result, env, each_second, timeout, watch_memory):
+    folder, deadline = result.folder, time.monotonic() + timeout
     out, err = folder / "stdout.txt", folder / "stderr.txt"
     with out.open("w") as stdout, err.open("w") as stderr:
         process = psutil.Popen(
@@ -99,10 +113,6 @@ def run(command, folder, env=None, each_second=None, timeout=600, healthy=True, 
                 process.terminate()
                 process.wait(30)
     result.status, result.stdout, result.stderr = process.returncode, out.read_text(), err.read_text()
-    if healthy:
-        logged = [str(sign) for log in folder.rglob("metrics.jsonl") for sign in watched(readable_records(log)).signs]
-        assert logged + re.findall(r"WARNING at step .*", result.stdout) == []
-    return result
 
 
 def _as_in_a_terminal():
